@@ -1,0 +1,1 @@
+"""Benchmarks and hardware checks. They are not installed; run them from a checkout."""

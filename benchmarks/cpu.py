@@ -1,0 +1,91 @@
+"""The XLA backend on this CPU, beside Torch's gather plus SDPA and the memory-bandwidth floor.
+
+Run `python -m benchmarks.cpu`. It exits with status 1 if a target is missed.
+"""
+
+import argparse
+import dataclasses
+import functools
+import os
+import statistics
+import sys
+from collections.abc import Callable
+
+import jax
+import torch
+
+import jaxattn as ja
+from benchmarks.timing import interleaved
+from benchmarks.torch_baseline import check_agreement, gather_and_sdpa
+from jaxattn.offline.workloads import CPU_WORKLOADS, Workload
+
+# Without these, Torch pays for page faults on each gathered copy, and its idle threads spin while JAX runs.
+# They are read when a process starts.
+ENVIRONMENT = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**32),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "OMP_WAIT_POLICY": "passive",
+    "JAX_PLATFORMS": "cpu",
+}
+SPEEDUP_TARGETS = {"bfloat16": 2.0, "float32": 1.3}
+
+
+def ours(workload: Workload, *arguments: object) -> Callable[[], jax.Array]:
+    attend = jax.jit(functools.partial(ja.paged_attention, backend="xla", **workload.options))
+    return lambda: attend(*arguments).block_until_ready()
+
+
+def compare(dtype: str, rounds: int) -> bool:
+    print(f"\n{dtype:10}{'jaxattn ms':>12}{'Torch ms':>10}{'floor ms':>10}{'speed-up':>10}")
+    stream = torch.ones(2**27)  # far larger than a CPU's caches
+    speedups = []
+    for name, workload in CPU_WORKLOADS.items():
+        workload = dataclasses.replace(workload, dtype=dtype)
+        arguments = workload.arguments()
+        call, baseline = ours(workload, *arguments), gather_and_sdpa(workload, *arguments)
+        check_agreement(call(), baseline())
+        # Reading the stream before each rival measures the bandwidth, and leaves both with cold caches.
+        seconds = interleaved({"stream": stream.sum, "ours": call, "again": stream.sum, "torch": baseline}, rounds)
+        floor = (workload.kv_bytes + 2 * arguments[0].nbytes) / stream.nbytes * seconds["stream"]
+        speedups.append(seconds["torch"] / seconds["ours"])
+        print(
+            f"{name:10}{seconds['ours'] * 1e3:12.1f}{seconds['torch'] * 1e3:10.1f}{floor * 1e3:10.1f}"
+            f"{speedups[-1]:10.2f}"
+        )
+    mean, target = statistics.geometric_mean(speedups), SPEEDUP_TARGETS[dtype]
+    return verdict("geometric mean", mean, f"at least {target}", mean >= target)
+
+
+def scaling(rounds: int) -> bool:
+    print("\ncost of ten times the ..., in bfloat16 decode")
+    base = CPU_WORKLOADS["decode"]
+    longer = dataclasses.replace(base, groups=tuple((n, lq, 10 * lk) for n, lq, lk in base.groups))
+    calls = {
+        "base": ours(base, *base.arguments()),
+        "tokens": ours(longer, *longer.arguments()),
+        "pool": ours(base, *base.arguments(num_pages=10 * int(base.page_counts.sum()))),
+        "table width": ours(base, *base.arguments(max_pages=10 * int(base.page_counts.max()))),
+    }
+    seconds = interleaved(calls, rounds)
+    ratios = {name: value / seconds["base"] for name, value in seconds.items()}
+    limits = {"tokens": 12.0, "pool": 1.2, "table width": 1.2}
+    return all([verdict(name, ratios[name], f"at most {top}", ratios[name] <= top) for name, top in limits.items()])
+
+
+def verdict(name: str, value: float, target: str, met: bool) -> bool:
+    print(f"{name:42}{value:10.2f}  (target: {target}; {'met' if met else 'MISSED'})")
+    return met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=11, help="timed calls of each rival; the median counts")
+    rounds = parser.parse_args().rounds
+    if not ENVIRONMENT.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | ENVIRONMENT)
+    print(f"jax {jax.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
+    return 0 if all([*(compare(dtype, rounds) for dtype in SPEEDUP_TARGETS), scaling(rounds)]) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,65 @@
+"""Paged attention as a careful Torch user would write it: gather the pages, then call SDPA."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import torch
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+import jaxattn as ja
+from jaxattn.offline.workloads import Workload
+
+
+def gather_and_sdpa(workload: Workload, q: jax.Array, cache: ja.KVCache, batch: ja.Batch) -> Callable[[], torch.Tensor]:
+    """A function that computes the workload on the same memory.
+
+    Nothing is padded, pages behind the window are left alone, and decode passes each group of query heads as the rows
+    of one KV head, which is several times faster on a CPU than `enable_gqa`. A GPU takes requests of equal length in
+    one call. A CPU takes them one by one, because the gathered copy then stays in its cache.
+    """
+    queries, pool = torch.from_dlpack(q), torch.from_dlpack(cache.data)
+    table = torch.from_dlpack(batch.block_table).long()
+    heads, kv_heads, dim, page = workload.num_heads, workload.num_kv_heads, workload.head_dim, workload.page_size
+
+    def attend(q: torch.Tensor, pages: torch.Tensor, key_len: int) -> torch.Tensor:
+        count, query_len = q.shape[:2]
+        if workload.sliding_window and query_len > 1:
+            raise NotImplementedError("the baseline has a window only in decode")
+        begin = max(0, key_len - (workload.sliding_window or key_len))
+        ids = pages[:, begin // page : -(-key_len // page)].flatten()
+        k, v = (pool[:, half].index_select(0, ids) for half in (0, 1))
+        if workload.fp8:
+            k, v = (x.view(torch.float8_e4m3fn).to(q.dtype) for x in (k, v))
+        keys = slice(begin % page, begin % page + key_len - begin)
+        k, v = (x.view(count, -1, kv_heads, dim)[:, keys].transpose(1, 2) for x in (k, v))
+        if query_len == 1:
+            return scaled_dot_product_attention(q.view(count, kv_heads, -1, dim), k, v).reshape(-1, heads, dim)
+        mask = None if query_len == key_len else causal_lower_right(query_len, key_len)
+        out = scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, is_causal=mask is None, enable_gqa=True)
+        return out.transpose(1, 2).reshape(-1, heads, dim)
+
+    groups = workload.groups
+    if not queries.is_cuda:
+        groups = tuple((1, query_len, key_len) for count, query_len, key_len in groups for _ in range(count))
+
+    @torch.inference_mode()
+    def run() -> torch.Tensor:
+        outs, row, request = [], 0, 0
+        for count, query_len, key_len in groups:
+            rows = queries[row : row + count * query_len].view(count, query_len, heads, dim)
+            outs.append(attend(rows, table[request : request + count], key_len))
+            row, request = row + count * query_len, request + count
+        return torch.cat(outs) if len(outs) > 1 else outs[0]
+
+    return run
+
+
+def check_agreement(ours: jax.Array, theirs: torch.Tensor) -> float:
+    """A time means nothing unless both sides computed the same thing. Returns the relative difference."""
+    got, want = np.asarray(ours, np.float32), theirs.float().cpu().numpy()
+    difference = float(np.linalg.norm(got - want) / np.linalg.norm(want))
+    if not difference < (1e-5 if theirs.dtype == torch.float32 else 1e-2):
+        raise AssertionError(f"jaxattn and Torch differ by {difference:.2e}")
+    return difference

@@ -1,0 +1,74 @@
+"""The seam between the public calls and the backends."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn import checks
+from jaxattn.backends import xla
+from jaxattn.backends.problem import Pages, Problem
+from jaxattn.backends.selection import Choice, choose
+from jaxattn.backends.target import current_target
+from jaxattn.pool import PoolData, halves
+
+
+def _choose(backend: str, pages: Pages) -> Choice:
+    return choose(backend, current_target(halves(pages.data)[0]))
+
+
+def _triton(choice: Choice) -> Any:
+    from jaxattn.backends.triton.backend import TritonBackend  # Triton is optional, and slow to import
+
+    return TritonBackend.interpreted() if choice.name == "triton-interpret" else TritonBackend(choice.target.gpu)
+
+
+def explain(backend: str, problem: Problem) -> str:
+    return _choose(backend, problem.pages).describe()
+
+
+def attend(backend: str, problem: Problem) -> Any:
+    """`out`, or `(out, lse)`."""
+    choice = _choose(backend, problem.pages)
+    name, options = choice.require(), problem.options
+    run: Callable[[Problem], tuple[jax.Array, jax.Array | None]]
+    if not problem.q.size or not problem.lengths.num_requests:
+        run = _all_padding
+    else:
+        problem = _with_something_to_index(problem)
+        if name == "xla":
+            run = xla.attend
+        else:
+            # The plan is made out here, where the lengths may still belong to a trace outside a loop over layers.
+            triton = _triton(choice)
+            run = functools.partial(triton.attend, triton.plan(problem))
+    out, lse = checks.forward_only("jaxattn's attention", run, problem)
+    return (out, lse) if options.return_lse else out
+
+
+def write(backend: str, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
+    choice = _choose(backend, pages)
+    run = xla.write if choice.require() == "xla" else _triton(choice).write
+    if not slots.size or not pages.pool.num_slots:
+        return pages.data
+    return checks.forward_only("KVCache.write", run, pages, k, v, slots)
+
+
+def _all_padding(problem: Problem) -> tuple[jax.Array, jax.Array]:
+    shape = problem.q.shape
+    return jnp.zeros(shape, problem.options.out_dtype), jnp.full(shape[:2], -jnp.inf, jnp.float32)
+
+
+def _with_something_to_index(problem: Problem) -> Problem:
+    """Replace an empty pool or table, which has no address to give a kernel, by one that no request reaches."""
+    pages, table = problem.pages, problem.block_table
+    if not pages.pool.num_pages:
+        pool = dataclasses.replace(pages.pool, num_pages=1)
+        data = jax.tree.map(lambda x: jnp.zeros(pool.shape, x.dtype), pages.data)
+        pages = dataclasses.replace(pages, data=data, pool=pool)
+    if table is not None and not table.size:
+        table = jnp.zeros((len(table), 1), jnp.int32)
+    return dataclasses.replace(problem, pages=pages, block_table=table)

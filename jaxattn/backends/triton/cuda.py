@@ -1,0 +1,94 @@
+"""Compile a launch to PTX and hand it to XLA. This file adapts to the private launch interfaces of Triton and jaxlib."""
+
+import dataclasses
+import functools
+import zlib
+from typing import Any
+
+import jax
+import triton
+from jaxlib import gpu_triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from jaxattn.backends.target import Gpu
+from jaxattn.backends.triton.launch import TRITON_LOCK, Launch, type_name
+
+FFI_TARGET = "triton_kernel_call_ffi"
+_ALIGNMENT = 16  # of every XLA buffer; jaxlib checks it at each launch
+
+
+@dataclasses.dataclass(frozen=True)
+class Binary:
+    name: str
+    ptx: str
+    shared_bytes: int
+    num_warps: int
+
+    @functools.cached_property
+    def label(self) -> str:
+        """Names this kernel's calls in HLO and in profiles."""
+        return f"{self.name}_{zlib.crc32(self.ptx.encode()):08x}"
+
+
+BINARIES: dict[str, Binary] = {}  # everything compiled in this process, by label
+
+
+def compile_launch(launch: Launch, gpu: Gpu) -> Binary:
+    types = {name: "*" + type_name(x.dtype) for name, x in launch.pointers.items()}
+    types |= {name: type_name(x.dtype) for name, x in launch.scalars.items()}
+    signature = tuple((name, types.get(name, "constexpr")) for name in launch.kernel.arg_names)
+    with TRITON_LOCK:
+        constants = tuple(launch.compile_time.items())
+        return _compile(launch.kernel, signature, constants, launch.num_warps, launch.num_stages, gpu.capability)
+
+
+@functools.cache
+def _compile(
+    kernel: Any,
+    signature: tuple[tuple[str, str], ...],
+    constants: tuple[tuple[str, Any], ...],
+    num_warps: int,
+    num_stages: int,
+    capability: int,
+) -> Binary:
+    aligned = {(i,): [["tt.divisibility", _ALIGNMENT]] for i, (_, kind) in enumerate(signature) if kind[0] == "*"}
+    options = {
+        "num_warps": num_warps,
+        "num_stages": num_stages,
+        "enable_fp_fusion": True,
+        # XLA assembles the PTX with its own ptxas, which may be older than Triton's. PTX 8.7 knows sm_100 and sm_120.
+        "ptx_version": 87 if capability <= 100 or capability == 120 else 90,
+    }
+    source = ASTSource(kernel, dict(signature), dict(constants), aligned)
+    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    meta = compiled.metadata
+    if meta.global_scratch_size or meta.profile_scratch_size:
+        raise NotImplementedError(f"Triton gave {meta.name} scratch memory; turn Triton's instrumentation off")
+    binary = Binary(meta.name, compiled.asm["ptx"], meta.shared, meta.num_warps)
+    return BINARIES.setdefault(binary.label, binary)
+
+
+def run(launch: Launch, gpu: Gpu) -> dict[str, jax.Array]:
+    if not hasattr(gpu_triton, "TritonKernel"):
+        raise NotImplementedError('JAX\'s CUDA plugin is missing; install jaxattn with its "cuda" extra')
+    binary = compile_launch(launch, gpu)
+    if binary.shared_bytes > gpu.shared_bytes:
+        raise NotImplementedError(
+            f"{binary.name} needs {binary.shared_bytes} bytes of shared memory, and sm_{gpu.capability} has "
+            f'{gpu.shared_bytes}; use backend="xla"'
+        )
+    kernel = gpu_triton.TritonKernel(
+        binary.name, binary.num_warps, 1, binary.shared_bytes, binary.ptx, "", gpu.capability
+    )
+    # jaxlib appends the two scratch pointers with which every Triton kernel's parameters end.
+    parameters = [gpu_triton.create_array_parameter(0, _ALIGNMENT) for _ in launch.pointers]
+    parameters += [gpu_triton.create_scalar_parameter(int(x), type_name(x.dtype)) for x in launch.scalars.values()]
+    call = gpu_triton.TritonKernelCall(kernel, *(*launch.grid, 1, 1)[:3], parameters)
+    opaque = zlib.compress(call.to_proto(binary.name, b""))
+    results = launch.results
+    ffi = jax.ffi.ffi_call(
+        FFI_TARGET, list(results.values()), input_output_aliases=launch.aliases, vmap_method="sequential"
+    )
+    with jax.named_scope(binary.label):
+        return dict(zip(results, ffi(*launch.operands.values(), opaque=opaque), strict=True))

@@ -1,0 +1,180 @@
+"""Attention for the pieces of a schedule. Decode and prefill are this one kernel, with different tiles."""
+
+import triton
+import triton.language as tl
+
+from jaxattn.backends.triton.kernels import fp8
+from jaxattn.backends.triton.kernels.common import (
+    LOG2_E,
+    NO_MAXIMUM,
+    in_head,
+    locate_layer,
+    query_heads,
+    store_result,
+    wait_for_inputs,
+)
+
+
+@triton.jit
+def attention_kernel(
+    WorkerStarts, Pieces, Q, K, V, Table, KeyStarts, Layer, Scale, QScale, KScale, VScale, Slopes, Sinks,
+    Out, Lse, Partial, PartialLse,
+    table_width, num_layers, num_pages, layer_pages, v_pages,
+    S: tl.constexpr,
+):  # fmt: skip
+    """Each program is one worker. Keys are found through `Table`, or else lie in a row from `KeyStarts`."""
+    wait_for_inputs(S)
+    layer, first_page, num_pages = locate_layer(Layer, num_layers, num_pages, layer_pages)
+    score_scale = tl.load(Scale) * tl.load(KScale + layer * S.k_scale_stride)
+    if QScale is not None:
+        score_scale *= tl.load(QScale)
+    # Masking with -inf, and taking the maximum before scaling, both need a positive scale. Any other sends each block
+    # down the masked path, which applies the sign. Caps and slopes scale the scores first, and take it as it is.
+    sign = 1.0
+    if S.soft_cap is None and Slopes is None:
+        sign = tl.where(score_scale > 0, 1.0, tl.where(score_scale < 0, -1.0, 0.0))
+        score_scale = tl.where(score_scale == 0, 1.0, tl.abs(score_scale))
+    value_scale = tl.load(VScale + layer * S.v_scale_stride)
+    dims = tl.arange(0, S.block_dim)[None, :]
+    tile = tl.arange(0, S.tile_rows)
+
+    mine = WorkerStarts + tl.program_id(0)
+    # Addresses hoisted out of this loop would hold registers throughout the inner one.
+    for index in tl.range(tl.load(mine), tl.load(mine + 1), disable_licm=True):
+        piece = Pieces + index * 8  # the columns of schedule.Piece
+        request, kv_head = tl.load(piece), tl.load(piece + 1)
+        first_row, num_rows, offset = tl.load(piece + 2), tl.load(piece + 3), tl.load(piece + 4)
+        begin, end, partial = tl.load(piece + 5), tl.load(piece + 6), tl.load(piece + 7)
+
+        head, q_index = query_heads(first_row + tile, kv_head, S)
+        q = tl.load(Q + q_index.to(tl.int64)[:, None] * S.head_dim + dims, mask=in_head(tile < num_rows, S), other=0)
+        q, row_scale = _prepare_queries(q, score_scale, S)
+        positions = (first_row + tile) // S.group + offset
+        if Slopes is not None:
+            slopes = tl.load(Slopes + request * S.slope_stride + head) * LOG2_E
+
+        # Every row sees the keys from shared_begin to shared_end, so blocks between them need no mask.
+        shared_begin, shared_end = begin, end
+        if S.left is not None:
+            last = (first_row + num_rows - 1) // S.group + offset
+            shared_begin = tl.maximum(begin, tl.maximum(last, S.left) - S.left)
+        if S.right is not None:
+            first = first_row // S.group + offset
+            shared_end = first + 1 + tl.minimum(S.right, end - 1 - first)
+        shared_end = tl.where(sign > 0, shared_end, 0)
+
+        if Table is not None:
+            pages_of = Table + request.to(tl.int64) * table_width
+        else:
+            pages_of = tl.load(KeyStarts + request)
+        head_offset = first_page * S.page_elements + kv_head.to(tl.int64) * S.head_stride
+        k_head, v_head = K + head_offset + dims, V + (head_offset + v_pages * S.page_elements) + dims
+
+        top = tl.full([S.tile_rows], NO_MAXIMUM, tl.float32)
+        total = tl.full([S.tile_rows], 0, tl.float32)
+        weighted = tl.full([S.tile_rows, S.block_dim], 0, tl.float32)
+        # One loop serves edge and inner blocks alike, so that the pipeline of loads fills once per piece.
+        for block in range(begin // S.block_keys, tl.cdiv(end, S.block_keys)):
+            start = block * S.block_keys
+            where, present = _locate_keys(pages_of, block, begin, end, num_pages, Table is not None, S)
+            k = _widen(tl.load(k_head + where, mask=present, other=0), S)
+            v = _widen(tl.load(v_head + where, mask=present, other=0), S)
+
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            # The scale stays apart from the scores where it can, to share an FMA with the subtraction of the maximum.
+            scale = row_scale
+            if S.soft_cap is not None:
+                scores = _tanh(scores * (scale / (S.soft_cap * LOG2_E))[:, None], S)
+                scale = tl.full([S.tile_rows], S.soft_cap * LOG2_E, tl.float32)
+            if Slopes is not None:
+                distance = tl.abs((positions - start).to(tl.float32)[:, None] - tl.arange(0, S.block_keys)[None, :])
+                scores = scores * scale[:, None] - slopes[:, None] * distance
+                scale = tl.full([S.tile_rows], 1.0, tl.float32)
+            if (start < shared_begin) | (start + S.block_keys > shared_end):
+                scores = tl.where(_visible(positions, start, begin, end, S), scores * sign, float("-inf"))
+
+            new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+            weights, decay = tl.exp2(scores * scale[:, None] - new_top[:, None]), tl.exp2(top - new_top)
+            top, total = new_top, total * decay + tl.sum(weights, 1)
+            weighted = tl.dot(weights.to(S.dot_dtype), v, weighted * decay[:, None], input_precision="ieee")
+
+        # Loaded again, in a way that the compiler cannot merge with the first, or it would keep each row's address in
+        # registers throughout the loop.
+        rows = tl.load(piece + 2, cache_modifier=".ca") + tile
+        valid = tile < tl.load(piece + 3, cache_modifier=".ca")
+        if partial < 0:
+            store_result(Out, Lse, Sinks, weighted, top, total, value_scale, rows, kv_head, valid, S)
+        else:
+            scratch = partial.to(tl.int64) * S.tile_rows + tile
+            out = weighted * (value_scale / tl.where(total == 0, 1.0, total))[:, None]
+            tl.store(Partial + scratch[:, None] * S.head_dim + dims, out, mask=in_head(valid, S))
+            tl.store(PartialLse + scratch, top + tl.log2(total), mask=valid)
+
+
+@triton.jit
+def _prepare_queries(q, scale, S: tl.constexpr):
+    """Queries in the dtype of the products, and for each row the factor that makes its scores base-2 logits."""
+    if q.dtype == tl.uint8:
+        q = fp8.decode(q, False, S.capability)
+    row_scale = tl.full([S.tile_rows], LOG2_E, tl.float32) * scale
+    if S.normalise_q:
+        # fp8 becomes float16 in a quarter of the instructions that bfloat16 takes. So that q fits in float16 too, a
+        # power of two brings each row's largest value to between 2**14 and 2**15.
+        q = q.to(tl.float32)
+        exponent = tl.maximum(tl.max(tl.abs(q), 1).to(tl.int32, bitcast=True) >> 23, 80) - 14
+        q *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+        row_scale *= (exponent << 23).to(tl.float32, bitcast=True)
+    return q.to(S.dot_dtype), row_scale
+
+
+@triton.jit
+def _locate_keys(pages_of, block, begin, end, num_pages, PAGED: tl.constexpr, S: tl.constexpr):
+    """The offsets of a block's keys within a head, and which to load. The others read as zeros, never as NaN."""
+    start, keys = block * S.block_keys, tl.arange(0, S.block_keys)
+    wanted = keys < end - start
+    if S.left is not None:
+        wanted &= keys >= begin - start
+    if S.block_keys % S.page_size == 0:  # then a key's place in its page is the same in every block
+        first_column = block * (S.block_keys // S.page_size)
+    else:
+        first_column, keys = start // S.page_size, keys + start % S.page_size
+    if PAGED:
+        page = tl.load(pages_of + first_column + keys // S.page_size, mask=wanted, other=0)
+    else:
+        page = pages_of + first_column + keys
+    page = page.to(tl.uint32)  # a negative page is now too large
+    where = page.to(tl.int64) * (S.page_step * S.page_elements) + (keys % S.page_size).to(tl.int64) * S.token_stride
+    return where[:, None], in_head(wanted & (page < num_pages.to(tl.uint32)), S)
+
+
+@triton.jit
+def _widen(x, S: tl.constexpr):
+    if x.dtype == tl.uint8:
+        x = fp8.decode(x, S.e5m2, S.capability)
+    return x.to(S.dot_dtype)
+
+
+@triton.jit
+def _visible(positions, start, begin, end, S: tl.constexpr):
+    """Which keys of the block at `start` each row sees. Bounds are per row, leaving one comparison per bound and score."""
+    keys = start + tl.arange(0, S.block_keys)[None, :]
+    stop = tl.full([S.tile_rows], 0, tl.int32) + end
+    if S.right is not None:
+        stop = positions + 1 + tl.minimum(S.right, end - 1 - positions)
+    visible = keys < stop[:, None]
+    if S.left is not None:
+        first = tl.maximum(begin, tl.maximum(positions, S.left) - S.left)
+        visible &= keys >= first[:, None]
+    return visible
+
+
+@triton.jit
+def _tanh(x, S: tl.constexpr):
+    """The hardware's tanh is good to 11 bits only, and the cap multiplies its error."""
+    y = 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0)
+    if S.dot_dtype == tl.float32 or S.soft_cap > 256:
+        # Near zero that form cancels, and the series is better.
+        square = x * x
+        series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+        y = tl.where(square < 0.09, series, y)
+    return y

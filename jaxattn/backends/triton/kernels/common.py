@@ -1,0 +1,60 @@
+"""Device functions that the kernels share. Scores and LSEs are in base 2 until they are stored for the caller."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+NO_MAXIMUM = tl.constexpr(-1e30)  # finite, so that a row which has seen no key never computes inf - inf
+
+
+@triton.jit
+def wait_for_inputs(S: tl.constexpr):
+    """XLA may mark a launch as programmatically dependent, which lets it start early. Otherwise this does nothing."""
+    if S.capability >= 90:
+        gdc_wait()
+
+
+@triton.jit
+def in_head(mask, S: tl.constexpr):
+    """Widen a mask of rows to the columns that lie inside the head."""
+    mask = mask[:, None]
+    if S.head_dim < S.block_dim:
+        mask = mask & (tl.arange(0, S.block_dim) < S.head_dim)[None, :]
+    return mask
+
+
+@triton.jit
+def locate_layer(Layer, num_layers, num_pages, layer_pages):
+    """The layer, its first page, and how many pages may be followed: none if the layer does not exist."""
+    layer = 0
+    if Layer is not None:
+        layer = tl.load(Layer)
+        exists = (layer >= 0) & (layer < num_layers)
+        layer = tl.where(exists, layer, 0)
+        num_pages = tl.where(exists, num_pages, 0)
+    return layer, layer * layer_pages, num_pages
+
+
+@triton.jit
+def query_heads(rows, kv_head, S: tl.constexpr):
+    """For packed rows of one KV head: the query head, and the index of that head and token in `[T * Hq]`."""
+    head = kv_head * S.group + rows % S.group
+    return head, (rows // S.group) * (S.kv_heads * S.group) + head
+
+
+@triton.jit
+def store_result(Out, Lse, Sinks, weighted, top, total, value_scale, rows, kv_head, valid, S: tl.constexpr):
+    """Finish the softmax of some rows: add the sink, divide, and store."""
+    head, index = query_heads(rows, kv_head, S)
+    if Sinks is not None:
+        sink = tl.load(Sinks + head) * LOG2_E
+        new_top = tl.maximum(top, sink)
+        decay = tl.exp2(top - new_top)
+        top, total, value_scale = new_top, total * decay + tl.exp2(sink - new_top), value_scale * decay
+    out = weighted * (value_scale / tl.where(total == 0, 1.0, total))[:, None]
+    where = Out + index.to(tl.int64)[:, None] * S.head_dim + tl.arange(0, S.block_dim)[None, :]
+    tl.store(where, out.to(Out.dtype.element_ty), mask=in_head(valid, S))
+    if Lse is not None:
+        tl.store(Lse + index, (top + tl.log2(total)) * LN_2, mask=valid)

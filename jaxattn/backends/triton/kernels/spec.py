@@ -1,0 +1,46 @@
+"""What the kernels are specialised on. Sizes that change between batches or pools are run-time arguments instead."""
+
+import dataclasses
+
+import triton.language as tl
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolSpec:
+    kv_heads: int
+    head_dim: int
+    block_dim: int  # head_dim, rounded up to a power of two
+    page_size: int
+    page_elements: int  # of K alone
+    page_step: int  # 2 where K and V pages alternate, else 1
+    token_stride: int
+    head_stride: int
+    e5m2: bool  # which fp8 format a pool of bytes has
+    k_scale_stride: int  # 1 for a scale per layer, else 0
+    v_scale_stride: int
+    capability: int
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSpec(PoolSpec):
+    group: int
+    tile_rows: int
+    block_keys: int
+    dot_dtype: tl.dtype
+    normalise_q: bool  # q's dtype has more range than dot_dtype
+    left: int | None
+    right: int | None
+    soft_cap: float | None
+    slope_stride: int  # Hq for slopes per request, else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class MergeSpec:
+    kv_heads: int
+    head_dim: int
+    block_dim: int
+    group: int
+    tile_rows: int
+    block_rows: int
+    block_partials: int
+    capability: int

@@ -1,0 +1,44 @@
+"""Quantise new keys and values and store them in their slots, in one pass."""
+
+import triton
+import triton.language as tl
+
+from jaxattn.backends.triton.kernels import fp8
+from jaxattn.backends.triton.kernels.common import in_head, locate_layer, wait_for_inputs
+
+
+@triton.jit
+def write_kernel(
+    NewK, NewV, Slots, Layer, KScale, VScale, K, V,
+    num_tokens, num_layers, num_pages, layer_pages, v_pages,
+    S: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+):  # fmt: skip
+    """A program takes `BLOCK_ROWS` rows of `NewK` and `NewV`, seen as `[T * Hkv, D]`. `V` is None if it is in `K`."""
+    wait_for_inputs(S)
+    layer, first_page, num_pages = locate_layer(Layer, num_layers, num_pages, layer_pages)
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    token, head = rows // S.kv_heads, rows % S.kv_heads
+    slot = tl.load(Slots + token, mask=token < num_tokens, other=-1)
+    mask = in_head((slot >= 0) & (slot // S.page_size < num_pages), S)
+
+    dims = tl.arange(0, S.block_dim)[None, :]
+    page = first_page + (slot // S.page_size).to(tl.int64) * S.page_step
+    within = (slot % S.page_size).to(tl.int64) * S.token_stride + head * S.head_stride
+    source = rows[:, None] * S.head_dim + dims
+    target = (page * S.page_elements + within)[:, None] + dims
+    k, v = tl.load(NewK + source, mask=mask), tl.load(NewV + source, mask=mask)
+    _store(K + target, k, KScale + layer * S.k_scale_stride, mask, S)
+    if V is None:
+        _store(K + v_pages * S.page_elements + target, v, VScale + layer * S.v_scale_stride, mask, S)
+    else:
+        _store(V + target, v, VScale + layer * S.v_scale_stride, mask, S)
+
+
+@triton.jit
+def _store(Target, x, Scale, mask, S: tl.constexpr):
+    if Target.dtype.element_ty == tl.uint8:
+        # The plain operator is an approximate division, which would move ties.
+        x = fp8.encode(tl.math.div_rn(x.to(tl.float32), tl.load(Scale)), S.e5m2)
+    elif x.dtype != Target.dtype.element_ty:
+        x = x.to(tl.float32).to(Target.dtype.element_ty)
+    tl.store(Target, x, mask=mask)

@@ -1,0 +1,18 @@
+"""Quantise keys and values and scatter them into the pool."""
+
+import jax
+
+from jaxattn import indexing
+from jaxattn.backends.problem import Pages
+from jaxattn.pool import PoolData
+from jaxattn.quant import fp8
+
+
+@jax.jit
+def write(pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
+    pool = pages.pool
+    k, v = (
+        fp8.encode(x, scale, pool.dtype) if pool.quantised else x.astype(pool.dtype)
+        for x, scale in zip((k, v), pages.scales(), strict=True)
+    )
+    return indexing.scatter_kv(pool, pages.data, indexing.slot_index(pool, pages.layer_index, slots), k, v)

@@ -1,0 +1,308 @@
+"""The paged key-value cache."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxattn import backends, checks, indexing
+from jaxattn.backends.problem import Pages
+from jaxattn.checks import Floats, Indices
+from jaxattn.pool import CACHE_DTYPES, FLOAT_DTYPES, Pool, PoolData, halves
+from jaxattn.quant import fp8
+
+_LEAVES = ("data", "k_scale", "v_scale")
+_STATIC = ("layout", "kv_axis", "dtype")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False)
+class KVCache:
+    """A pool of pages, each holding the keys and values of `page_size` tokens. Make one with `zeros` or `wrap`.
+
+    Methods return a new cache. Inside a `jax.jit` that donates the old one, they update it in place.
+
+    Attributes:
+        data: One array, or a `(k, v)` pair. An fp8 cache is stored as uint8.
+        k_scale, v_scale: f32 `[]`, or `[num_layers]`. A stored value times its scale is the real value.
+        layout: `"NHD"` (page, token, head, dim) or `"HND"` (page, head, token, dim).
+        kv_axis: Where K and V are stacked: 0 (before the page axis), 1 (after it) or `None` (a pair).
+        dtype: The number format of the stored values.
+    """
+
+    data: PoolData
+    k_scale: jax.Array
+    v_scale: jax.Array
+    layout: str
+    kv_axis: int | None
+    dtype: np.dtype
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
+        return leaves, tuple(getattr(self, name) for name in _STATIC)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], leaves: Sequence[Any]) -> Self:
+        return cls(*leaves, *static)
+
+    @classmethod
+    def zeros(
+        cls,
+        num_pages: int,
+        page_size: int,
+        num_kv_heads: int,
+        head_dim: int,
+        *,
+        dtype: DTypeLike = jnp.bfloat16,
+        layout: str = "NHD",
+        kv_axis: int | None = 1,
+        num_layers: int | None = None,
+        k_scale: Floats = 1.0,
+        v_scale: Floats = 1.0,
+    ) -> Self:
+        """Allocate an empty cache. With `num_layers`, it has one more leading axis and holds every layer.
+
+        >>> KVCache.zeros(8, 16, 2, 64).data.shape
+        (8, 2, 16, 2, 64)
+        """
+        pool = Pool(
+            checks.static_int("num_pages", num_pages, minimum=0),
+            checks.static_int("page_size", page_size, minimum=1),
+            checks.static_int("num_kv_heads", num_kv_heads, minimum=1),
+            checks.static_int("head_dim", head_dim, minimum=1),
+            checks.dtype_among("dtype", dtype, CACHE_DTYPES),
+            layout,
+            kv_axis,
+            None if num_layers is None else checks.static_int("num_layers", num_layers, minimum=1),
+        )
+        scales = _parse_scales(pool, k_scale, v_scale)
+        allocate = functools.partial(jnp.zeros, pool.shape, pool.storage_dtype)
+        return cls((allocate(), allocate()) if kv_axis is None else allocate(), *scales, layout, kv_axis, pool.dtype)
+
+    @classmethod
+    def wrap(
+        cls,
+        data: ArrayLike | Sequence[ArrayLike],
+        *,
+        layout: str = "NHD",
+        kv_axis: int | None = 1,
+        dtype: DTypeLike | None = None,
+        k_scale: Floats = 1.0,
+        v_scale: Floats = 1.0,
+    ) -> Self:
+        """Use an existing array, or a `(k, v)` pair, as a cache. A leading layer axis is recognised.
+
+        For uint8 data, `dtype` names the fp8 format. JAX arrays are not copied, except that one of an fp8 dtype is
+        converted to uint8, once.
+        """
+        is_pair = isinstance(data, tuple | list)
+        arrays: list[Any] = list(data) if isinstance(data, tuple | list) else [data]
+        if is_pair and len(arrays) != 2 or not all(hasattr(array, "dtype") for array in arrays):  # noqa: RUF021
+            found = ", ".join(type(array).__name__ for array in arrays)
+            raise TypeError(f"data must be an array or a (k, v) pair of arrays, got {found}")
+        if kv_axis is None and not is_pair:
+            raise TypeError("kv_axis=None means that data is a (k, v) pair, got one array")
+        if kv_axis not in (1, None) and is_pair:
+            raise ValueError(f"data is a (k, v) pair, which has no kv_axis; got kv_axis={kv_axis!r}")
+        k, v = arrays[0], arrays[-1]
+        if (k.shape, k.dtype) != (v.shape, v.dtype):
+            raise ValueError(f"data's k and v must be alike, got {k.dtype}{k.shape} and {v.dtype}{v.shape}")
+        pool = Pool.from_shape(k.shape, _parse_format(k.dtype, dtype), layout, None if is_pair else kv_axis)
+        if k.dtype != pool.storage_dtype:
+            if checks.is_traced(arrays):
+                raise TypeError(
+                    f"data is a traced {k.dtype} array, and reinterpreting it inside jax.jit would copy it; "
+                    f"pass it as uint8, with dtype={k.dtype}"
+                )
+            arrays = [array.view(np.uint8) for array in arrays]
+        arrays = [jnp.asarray(array) if isinstance(array, np.ndarray) else array for array in arrays]
+        stored = (arrays[0], arrays[1]) if is_pair else arrays[0]
+        return cls(stored, *_parse_scales(pool, k_scale, v_scale), layout, pool.kv_axis, pool.dtype)
+
+    @property
+    def _pool(self) -> Pool:
+        return Pool.from_shape(halves(self.data)[0].shape, self.dtype, self.layout, self.kv_axis)
+
+    @property
+    def num_pages(self) -> int:
+        return self._pool.num_pages
+
+    @property
+    def page_size(self) -> int:
+        return self._pool.page_size
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self._pool.num_kv_heads
+
+    @property
+    def head_dim(self) -> int:
+        return self._pool.head_dim
+
+    @property
+    def num_layers(self) -> int | None:
+        return self._pool.num_layers
+
+    def _layer(self, layer: ArrayLike | None) -> Pages:
+        """One layer, as the backends see it. Nothing is sliced."""
+        pool = self._pool
+        if pool.num_layers is None:
+            if layer is not None:
+                raise ValueError(f"layer must be None, because the cache has no layer axis; got {layer}")
+            return Pages(self.data, self.k_scale, self.v_scale, None, pool)
+        if layer is None:
+            raise ValueError(f"layer is required, because the cache holds {pool.num_layers} layers")
+        index = checks.indices("layer", layer, 0)
+        if not checks.is_traced(layer):
+            _check_range("layer", pool.num_layers, np.asarray(layer))
+        elif checks.checking():
+            checks.on_host(functools.partial(_check_range, "layer", pool.num_layers), index)
+        return Pages(self.data, self.k_scale, self.v_scale, index, pool)
+
+    def _parse_slots(self, given: Indices) -> jax.Array:
+        slots = checks.indices("slots", given, 1)
+        if _should_check(given, self):
+            checks.on_host(functools.partial(_check_range, "slots", self._pool.num_slots, padded=True), slots)
+        return slots
+
+    def write(
+        self, k: ArrayLike, v: ArrayLike, slots: Indices, *, layer: ArrayLike | None = None, backend: str = "auto"
+    ) -> Self:
+        """Store `k[t]` and `v[t]`, both `[T, Hkv, D]`, at slot `slots[t]`, which is `page * page_size + token`.
+
+        A negative slot writes nothing. An fp8 cache stores `x / scale`, saturated; any other ignores the scales here.
+        """
+        pages = self._layer(layer)
+        slots = self._parse_slots(slots)
+        wanted = (len(slots), self.num_kv_heads, self.head_dim)
+        k, v = (checks.tensor(name, x, "T, Hkv, D", FLOAT_DTYPES) for name, x in (("k", k), ("v", v)))
+        for name, x in ("k", k), ("v", v):
+            if x.shape != wanted:
+                raise ValueError(f"{name} must have shape [len(slots), Hkv, D] = {wanted}, got {x.shape}")
+        return dataclasses.replace(self, data=backends.write(backend, pages, k, v, slots))
+
+    def read(self, slots: Indices, *, layer: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
+        """The keys and values at `slots`, each `[T, Hkv, D]`, times their scales. A negative slot gives zeros.
+
+        They come in the cache's dtype, or in float32 from an fp8 cache.
+        """
+        return _read(self._layer(layer), self._parse_slots(slots))
+
+    def copy_pages(self, src_to_dst: Indices) -> Self:
+        """For each row `(src, dst)` of an `[n, 2]` array, copy page `src` over page `dst`, in every layer.
+
+        Destinations must be distinct, and none may be a source. A row with a negative entry is padding.
+        """
+        return swap_pages(self, self, src_to_dst)
+
+
+def swap_pages(src: KVCache, dst: KVCache, src_to_dst: Indices, *, donate: bool = False) -> KVCache:
+    """Return `dst` with page `s` of `src` in page `d`, for each row `(s, d)` of an `[n, 2]` array.
+
+    The caches may differ in size and layout, and outside `jax.jit` they may be on different devices, such as a GPU
+    and the CPU: only the chosen pages travel. `donate=True` then reuses `dst`'s memory, and invalidates `dst`.
+    """
+    for name, cache in ("src", src), ("dst", dst):
+        if not isinstance(cache, KVCache):
+            raise TypeError(f"{name} must be a KVCache, got {type(cache).__name__}")
+    for field in "dtype", "page_size", "num_kv_heads", "head_dim", "num_layers":
+        if getattr(src, field) != getattr(dst, field):
+            raise ValueError(f"src and dst must agree on {field}, got {getattr(src, field)} and {getattr(dst, field)}")
+    for field in "k_scale", "v_scale":
+        ours, theirs = getattr(src, field), getattr(dst, field)
+        if ours is not theirs and not checks.is_traced(ours, theirs) and (np.asarray(ours) != np.asarray(theirs)).any():
+            raise ValueError(f"pages move as stored, so src and dst must agree on {field}; got {ours} and {theirs}")
+    if isinstance(src_to_dst, list | tuple) and not src_to_dst:
+        return dst
+    pairs = checks.indices("src_to_dst", src_to_dst, 2)
+    if pairs.shape[1] != 2:
+        raise ValueError(f"src_to_dst must have shape [n, 2], got {pairs.shape}")
+    if _should_check(src_to_dst, src, dst):
+        checks.on_host(functools.partial(_check_pairs, src.num_pages, dst.num_pages, src is dst), pairs)
+
+    if checks.is_traced(src, dst, pairs):
+        taken = _take_pages(src._pool, dst._pool, src.data, pairs)
+        return dataclasses.replace(dst, data=_put_pages(dst._pool, dst.data, *taken))
+    taken = _take_pages(src._pool, dst._pool, src.data, _beside(src.data, pairs))
+    put = _put_pages_in_place if checks.flag("donate", donate) else _put_pages
+    return dataclasses.replace(dst, data=put(dst._pool, dst.data, *_beside(dst.data, taken)))
+
+
+def _beside[T](data: PoolData, values: T) -> T:
+    """Move `values` to the device of `data`. The host's memory counts as the CPU's."""
+    array = halves(data)[0]
+    if not isinstance(array, jax.Array):
+        return jax.device_put(values, jax.local_devices(backend="cpu")[0])
+    return jax.device_put(values, array.sharding) if len(array.devices()) == 1 else values
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _take_pages(src: Pool, dst: Pool, data: PoolData, pairs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    source, target = pairs.T
+    k, v = indexing.gather_kv(src, data, indexing.page_index(src, source))
+    if src.layout != dst.layout:
+        k, v = k.swapaxes(2, 3), v.swapaxes(2, 3)
+    return jnp.where((source >= 0) & (source < src.num_pages), target, -1), k, v
+
+
+def _scatter_pages(pool: Pool, data: PoolData, pages: jax.Array, k: jax.Array, v: jax.Array) -> PoolData:
+    return indexing.scatter_kv(pool, data, indexing.page_index(pool, pages), k, v)
+
+
+_put_pages = jax.jit(_scatter_pages, static_argnums=0)
+_put_pages_in_place = jax.jit(_scatter_pages, static_argnums=0, donate_argnums=1)
+
+
+@jax.jit
+def _read(pages: Pages, slots: jax.Array) -> tuple[jax.Array, jax.Array]:
+    pool = pages.pool
+    stored = indexing.gather_kv(pool, pages.data, indexing.slot_index(pool, pages.layer_index, slots))
+    if pool.quantised:
+        stored = fp8.decode(stored[0], pool.dtype), fp8.decode(stored[1], pool.dtype)
+    k, v = (x.astype(jnp.float32) * scale for x, scale in zip(stored, pages.scales(), strict=True))
+    return (k, v) if pool.quantised else (k.astype(pool.dtype), v.astype(pool.dtype))
+
+
+def _parse_format(stored: np.dtype, dtype: DTypeLike | None) -> np.dtype:
+    if stored == np.uint8:
+        if dtype is None:
+            raise ValueError("data is uint8, so dtype must name its format: float8_e4m3fn or float8_e5m2")
+        return checks.dtype_among("dtype of uint8 data", dtype, fp8.FORMATS)
+    stored = checks.dtype_among("data.dtype", stored, (*CACHE_DTYPES, np.dtype(np.uint8)))
+    if dtype is not None and checks.dtype_among("dtype", dtype, CACHE_DTYPES) != stored:
+        raise ValueError(f"dtype is {jnp.dtype(dtype)}, but data is {stored}, and wrap does not convert")
+    return stored
+
+
+def _parse_scales(pool: Pool, k_scale: Floats, v_scale: Floats) -> tuple[jax.Array, jax.Array]:
+    shapes = [()] if pool.num_layers is None else [(), (pool.num_layers,)]
+    k = checks.floats("k_scale", k_scale, shapes, positive=True)
+    v = checks.floats("v_scale", v_scale, shapes, positive=True)
+    return jnp.copy(k), jnp.copy(v)  # donating the cache must not free the caller's array, or one array twice
+
+
+def _should_check(given: Indices, *caches: KVCache) -> bool:
+    """Indices that are on the host anyway, in a call outside `jax.jit`, cost nothing to check."""
+    return checks.checking() or not (isinstance(given, jax.Array) or checks.is_traced(given, caches))
+
+
+def _check_range(name: str, size: int, values: np.ndarray, *, padded: bool = False) -> None:
+    for place in np.argwhere((values >= size) | ((values < 0) & (not padded)))[:1]:
+        label = f"{name}{place.tolist() or ''}"
+        raise ValueError(f"{label} is {values[tuple(place)]}, but the cache has 0 to {size - 1}")
+
+
+def _check_pairs(src_pages: int, dst_pages: int, same_cache: bool, pairs: np.ndarray) -> None:
+    _check_range("src_to_dst[:, 0]", src_pages, pairs[:, 0], padded=True)
+    _check_range("src_to_dst[:, 1]", dst_pages, pairs[:, 1], padded=True)
+    sources, targets = pairs[(pairs >= 0).all(axis=1)].T
+    pages, counts = np.unique(targets, return_counts=True)
+    for page in pages[counts > 1][:1]:
+        raise ValueError(f"src_to_dst has page {page} as a destination more than once")
+    for page in np.intersect1d(sources, targets)[: 1 if same_cache else 0]:
+        raise ValueError(f"src_to_dst has page {page} as both a source and a destination")

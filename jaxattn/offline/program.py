@@ -1,0 +1,86 @@
+"""Compile a whole jitted function for a described GPU, and report what XLA made of it."""
+
+import dataclasses
+import functools
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxattn.offline.devices import describe_gpu
+from jaxattn.offline.machine_code import KernelReport, assemble
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Static facts about a compiled program. None of them is a timing.
+
+    Attributes:
+        kernels: Each distinct jaxattn kernel, in order of first use.
+        temp_bytes: Scratch memory, which would include any hidden copy of a cache.
+        aliased_bytes: Donated arguments that are updated in place.
+        uncaptured: The kinds of the operations that XLA left outside command buffers (CUDA graphs).
+        hlo: The optimised program.
+    """
+
+    device: str
+    kernels: tuple[KernelReport, ...]
+    temp_bytes: int
+    aliased_bytes: int
+    uncaptured: tuple[str, ...]
+    hlo: str = dataclasses.field(repr=False)
+
+    def __str__(self) -> str:
+        capture = f"outside CUDA graphs: {', '.join(self.uncaptured)}" if self.uncaptured else "all in CUDA graphs"
+        lines = [
+            f"{self.device}: {self.temp_bytes:,} temporary bytes, {self.aliased_bytes:,} updated in place, {capture}",
+            f"  {'kernel':18}warps  registers  spilled  shared bytes  instructions  tensor core  16-byte loads",
+        ]
+        for kernel in self.kernels:
+            lines.append(
+                f"  {kernel.name:18}{kernel.num_warps:5}{kernel.registers:11}{kernel.spill_bytes:9}"
+                f"{kernel.shared_bytes:14,}{kernel.instructions.total():14}{kernel.tensor_core_instructions:13}"
+                f"{kernel.wide_loads:15}"
+            )
+            lines += [f"    ptxas: {warning}" for warning in kernel.warnings]
+        return "\n".join(lines)
+
+
+def report(fn: Callable[..., Any], *args: Any, arch: str = "sm_90", donate_argnums: int | Sequence[int] = ()) -> Report:
+    """Compile `jax.jit(fn)(*args)` to machine code for `arch`. It needs no GPU.
+
+    The arguments are pytrees of arrays or of `jax.ShapeDtypeStruct`; only their shapes and dtypes are used.
+    """
+    device = describe_gpu(arch)
+    sharding = jax.sharding.make_single_device_sharding(device)
+    shapes = jax.eval_shape(lambda *xs: xs, *args)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
+    with jax.default_device(device), tempfile.TemporaryDirectory() as dump:
+        lowered = jax.jit(fn, donate_argnums=donate_argnums).lower(*shapes)
+        compiled = lowered.compile({"xla_dump_to": dump})
+        (thunks,) = (path.read_text() for path in Path(dump).glob("*thunk_sequence_after_thunk_passes.txt"))
+    hlo, memory = compiled.as_text(), compiled.memory_analysis()
+    assert hlo is not None and memory is not None
+    labels = dict.fromkeys(re.findall(r"\w+_kernel_[0-9a-f]{8}", hlo))
+    kernels = tuple(map(_assemble, labels))
+    return Report(
+        device.device_kind, kernels, memory.temp_size_in_bytes, memory.alias_size_in_bytes, _uncaptured(thunks), hlo
+    )
+
+
+def _uncaptured(thunks: str) -> tuple[str, ...]:
+    outermost = re.findall(r"^\d+: k(\w+)", thunks, re.MULTILINE)  # nested thunks are indented
+    if thunks.strip() and not outermost:
+        raise RuntimeError(f"XLA's list of thunks has a new format:\n{thunks[:200]}")
+    return tuple(dict.fromkeys(kind for kind in outermost if kind != "CommandBuffer"))
+
+
+@functools.cache
+def _assemble(label: str) -> KernelReport:
+    from jaxattn.backends.triton.cuda import BINARIES  # Triton is optional
+
+    binary = BINARIES[label]
+    return assemble(binary.name, binary.ptx, binary.num_warps, binary.shared_bytes)
