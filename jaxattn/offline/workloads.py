@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxattn.attention import paged_attention
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache
 
@@ -74,6 +75,12 @@ class Workload:
     def shapes(self) -> tuple[Any, KVCache, Batch]:
         """`arguments()` without allocating the queries or the cache."""
         return (*jax.eval_shape(self._random), self.batch())
+
+    def step(self, q: jax.Array, cache: KVCache, batch: Batch, *, backend: str = "auto") -> tuple[jax.Array, KVCache]:
+        """What one layer does: write the new tokens, for which some of `q` stands in, and attend."""
+        new = q[:, : self.num_kv_heads]
+        cache = cache.write(new, new, batch.slots(len(q), self.page_size), backend=backend)
+        return paged_attention(q, cache, batch, backend=backend, **self.options), cache
 
     def _random(self, num_pages: int | None = None) -> tuple[jax.Array, KVCache]:
         q_key, kv_key = jax.random.split(jax.random.key(0))

@@ -121,9 +121,10 @@ def _prepare_queries(q, scale, S: tl.constexpr):
         # fp8 becomes float16 in a quarter of the instructions that bfloat16 takes. So that q fits in float16 too, a
         # power of two brings each row's largest value to between 2**14 and 2**15.
         q = q.to(tl.float32)
-        exponent = tl.maximum(tl.max(tl.abs(q), 1).to(tl.int32, bitcast=True) >> 23, 80) - 14
+        exponent = tl.maximum(tl.max(tl.abs(q), 1).to(tl.int32, bitcast=True) >> 23, 15) - 14
         q *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
         row_scale *= (exponent << 23).to(tl.float32, bitcast=True)
+        row_scale = tl.where(tl.abs(row_scale) < 2e-38, 2e-38, row_scale)  # a row of zeros must not make it 0
     return q.to(S.dot_dtype), row_scale
 
 

@@ -1,0 +1,1 @@
+"""A small Llama-family model that reads Hugging Face checkpoints."""

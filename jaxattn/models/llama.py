@@ -1,0 +1,128 @@
+"""The forward pass of a Llama-family decoder over a ragged batch, on the paged cache."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxattn.attention import paged_attention
+from jaxattn.batch import Batch
+from jaxattn.cache import KVCache
+from jaxattn.models.config import Config
+from jaxattn.options import static_field
+
+type Layer = dict[str, jax.Array]
+type Reader = Callable[[str, tuple[int, ...]], Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Llama:
+    """`layers` is a list, which is unrolled, or one layer of stacked weights, which is scanned."""
+
+    embedding: jax.Array  # [vocab, hidden]
+    layers: list[Layer] | Layer
+    final_norm: jax.Array
+    head: jax.Array | None  # None if it is the embedding
+    config: Config = static_field()
+
+    @classmethod
+    def load(cls, config: Config, read: Reader, dtype: DTypeLike) -> Self:
+        """`read(name, shape)` gives a tensor by its name in a Hugging Face checkpoint."""
+
+        def tensor(name: str, *shape: int) -> Any:
+            return read(name, shape).astype(dtype)
+
+        words = config.vocab_size, config.hidden_size
+        return cls(
+            embedding=jnp.asarray(tensor("model.embed_tokens.weight", *words)),
+            layers=[_load_layer(config, tensor, f"model.layers.{i}") for i in range(config.num_layers)],
+            final_norm=jnp.asarray(tensor("model.norm.weight", config.hidden_size)),
+            head=None if config.tied_embeddings else jnp.asarray(tensor("lm_head.weight", *words)),
+            config=config,
+        )
+
+    def scanned(self) -> Self:
+        """The same model under `lax.scan`. It compiles faster, but copies each layer's weights as it goes."""
+        return dataclasses.replace(self, layers=jax.tree.map(lambda *each: jnp.stack(each), *self.layers))
+
+    def new_cache(self, num_pages: int, page_size: int) -> KVCache:
+        config = self.config
+        shape = num_pages, page_size, config.num_kv_heads, config.head_dim
+        return KVCache.zeros(*shape, dtype=self.embedding.dtype, num_layers=config.num_layers)
+
+    def __call__(
+        self, cache: KVCache, batch: Batch, tokens: jax.Array, *, backend: str = "auto"
+    ) -> tuple[KVCache, jax.Array]:
+        """Take `tokens`, `[T]`, into the cache. Also returns float32 logits `[B, vocab]` after each request's last."""
+        config, num_tokens = self.config, len(tokens)
+        slots = batch.slots(num_tokens, cache.page_size)
+        angles = batch.positions(num_tokens)[:, None, None] * np.array(config.rope_frequencies, np.float32)
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+
+        def rotate(x: jax.Array) -> jax.Array:
+            a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+            return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+        def block(x: jax.Array, cache: KVCache, layer: Layer, index: Any) -> tuple[jax.Array, KVCache]:
+            qkv = _project(self._norm(x, layer["attention_norm"]), layer, "qkv").reshape(num_tokens, -1, config.head_dim)
+            q, k, v = jnp.split(qkv, [config.num_heads, config.num_heads + config.num_kv_heads], axis=1)
+            if config.qk_norm:
+                q, k = self._norm(q, layer["q_norm"]), self._norm(k, layer["k_norm"])
+            cache = cache.write(rotate(k), v, slots, layer=index, backend=backend)
+            window = config.sliding_window
+            out = paged_attention(rotate(q), cache, batch, sliding_window=window, layer=index, backend=backend)
+            x += _project(out.reshape(num_tokens, -1), layer, "o")
+            gate, up = jnp.split(_project(self._norm(x, layer["mlp_norm"]), layer, "gate_up"), 2, axis=-1)
+            return x + _project(jax.nn.silu(gate) * up, layer, "down"), cache
+
+        x = self.embedding[tokens]
+        if isinstance(self.layers, list):
+            for index, layer in enumerate(self.layers):
+                x, cache = block(x, cache, layer, index)
+        else:
+            steps = self.layers, jnp.arange(config.num_layers)
+            (x, cache), _ = lax.scan(lambda carry, step: (block(*carry, *step), None), (x, cache), steps)
+        last = self._norm(x[jnp.maximum(batch.query_start_loc[1:] - 1, 0)], self.final_norm)
+        return cache, _matmul("th,vh->tv", last, self.embedding if self.head is None else self.head)
+
+    def _norm(self, x: jax.Array, weight: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        return (wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.config.norm_eps)).astype(x.dtype) * weight
+
+
+def _matmul(axes: str, x: jax.Array, weight: jax.Array) -> jax.Array:
+    return jnp.einsum(axes, x, weight, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
+
+
+def _project(x: jax.Array, layer: Layer, name: str) -> jax.Array:
+    y = _matmul("ti,io->to", x, layer[name])
+    return (y + layer[f"{name}_bias"] if f"{name}_bias" in layer else y).astype(x.dtype)
+
+
+def _load_layer(config: Config, tensor: Callable[..., Any], prefix: str) -> Layer:
+    """Projections of one input are joined into one matrix."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    layer = {
+        "attention_norm": tensor(f"{prefix}.input_layernorm.weight", hidden),
+        "mlp_norm": tensor(f"{prefix}.post_attention_layernorm.weight", hidden),
+    }
+    for name in ("q_norm", "k_norm") if config.qk_norm else ():
+        layer[name] = tensor(f"{prefix}.self_attn.{name}.weight", config.head_dim)
+    for name, module, inputs, parts in (
+        ("qkv", "self_attn", hidden, {"q": queries, "k": keys, "v": keys}),
+        ("o", "self_attn", queries, {"o": hidden}),
+        ("gate_up", "mlp", hidden, {"gate": inner, "up": inner}),
+        ("down", "mlp", inner, {"down": hidden}),
+    ):
+        paths = {f"{prefix}.{module}.{part}_proj": size for part, size in parts.items()}
+        layer[name] = np.concatenate([tensor(f"{path}.weight", size, inputs) for path, size in paths.items()]).T
+        if config.biased.issuperset(parts):
+            layer[f"{name}_bias"] = np.concatenate([tensor(f"{path}.bias", size) for path, size in paths.items()])
+    return jax.tree.map(jnp.asarray, layer)
