@@ -193,7 +193,7 @@ class KVCache:
         """
         return _read(self._layer(layer), self._parse_slots(slots))
 
-    def copy_pages(self, src_to_dst: Indices) -> Self:
+    def copy_pages(self, src_to_dst: Indices) -> "KVCache":
         """For each row `(src, dst)` of an `[n, 2]` array, copy page `src` over page `dst`, in every layer.
 
         Destinations must be distinct, and none may be a source. A row with a negative entry is padding.
@@ -263,7 +263,7 @@ def _read(pages: Pages, slots: jax.Array) -> tuple[jax.Array, jax.Array]:
     pool = pages.pool
     stored = indexing.gather_kv(pool, pages.data, indexing.slot_index(pool, pages.layer_index, slots))
     if pool.quantised:
-        stored = fp8.decode(stored[0], pool.dtype), fp8.decode(stored[1], pool.dtype)
+        stored = fp8.decode(stored[0], pool.dtype, jnp.float32), fp8.decode(stored[1], pool.dtype, jnp.float32)
     k, v = (x.astype(jnp.float32) * scale for x, scale in zip(stored, pages.scales(), strict=True))
     return (k, v) if pool.quantised else (k.astype(pool.dtype), v.astype(pool.dtype))
 

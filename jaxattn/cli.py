@@ -28,7 +28,7 @@ def generate(args: argparse.Namespace) -> None:
         raise NotImplementedError(f'{error.name} is missing; install jaxattn with its "models" extra') from None
     from jaxattn.models.config import Config
     from jaxattn.models.llama import Llama
-    from jaxattn.serving.engine import Engine, check_prompts
+    from jaxattn.serving.engine import Engine, check_prompts, is_short_job
 
     # Whatever can be refused is refused before the weights are fetched.
     target = current_target()
@@ -41,6 +41,8 @@ def generate(args: argparse.Namespace) -> None:
     check_prompts(config, prompts, args.max_new_tokens)
 
     model = Llama.load(config, checkpoint.tensors(), dtype)
+    if target.platform == "cpu" and is_short_job(model, prompts, args.max_new_tokens):
+        model = model.scanned()
     stop_tokens = checkpoint.stop_tokens()
     engine = Engine(model, prompts, max_new_tokens=args.max_new_tokens, stop_tokens=stop_tokens, backend=backend)
     _note(f"Loaded {args.model} in {dtype}. Compiling for {target.name}...")

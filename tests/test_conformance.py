@@ -1,12 +1,11 @@
 """What every backend must compute. `--backends triton` runs it on a GPU."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import jaxattn as ja
@@ -60,9 +59,19 @@ def test_any_scale(backend, scale):
 
 @pytest.mark.parametrize(
     ("dtype", "kv_dtype"),
-    [(F16, F16), (F32, BF16), (BF16, F32), (F16, BF16), (BF16, E5M2), (F16, E4M3), (F32, E4M3), (E4M3, E4M3), (E4M3, BF16)],
+    [
+        (F16, F16),
+        (F32, BF16),
+        (BF16, F32),
+        (F16, BF16),
+        (BF16, E5M2),
+        (F16, E4M3),
+        (F32, E4M3),
+        (E4M3, E4M3),
+        (E4M3, BF16),
+    ],
     ids=str,
-)  # fmt: skip
+)
 def test_dtypes(backend, dtype, kv_dtype):
     Case([(1, 300), (20, 40)], dtype=dtype, kv_dtype=kv_dtype, **SMALL).check(backend, q_scale=0.5)
 
@@ -180,7 +189,9 @@ def test_rows_before_the_first_request_are_padding(backend):
     assert_close(ja.paged_attention(case.q, case.cache(), batch, backend=backend), want, 1e-2)
 
 
-@pytest.mark.parametrize(("tokens", "requests", "pages", "width"), [(0, 1, 2, 1), (2, 0, 2, 1), (2, 1, 0, 1), (2, 1, 2, 0)])
+@pytest.mark.parametrize(
+    ("tokens", "requests", "pages", "width"), [(0, 1, 2, 1), (2, 0, 2, 1), (2, 1, 0, 1), (2, 1, 2, 0)]
+)
 def test_empty_shapes(backend, tokens, requests, pages, width):
     q = np.ones((tokens, 2, 16), F32)
     batch = ja.Batch([0, tokens][: requests + 1], [0] * requests, np.zeros((requests, width), int))
@@ -241,7 +252,9 @@ def test_batch_invariant_bits_do_not_depend_on_neighbours(backend, request_):
         if neighbours:  # and once more, at the other end of the batch
             q = np.concatenate([case.q[request_[0] :], case.q[: request_[0]]])
             batch = ja.Batch.from_lengths(*np.array([*neighbours, request_]).T, np.roll(case.table, -1, axis=0))
-            out, lse = ja.paged_attention(q, case.cache(), batch, batch_invariant=True, return_lse=True, backend=backend)
+            out, lse = ja.paged_attention(
+                q, case.cache(), batch, batch_invariant=True, return_lse=True, backend=backend
+            )
             results.append(bits((out[-request_[0] :], lse[-request_[0] :])))
         return results
 
@@ -396,11 +409,16 @@ def random_calls(draw):
     return case, draw(st.fixed_dictionaries({}, optional=optional)), draw(st.sampled_from([Case.paged, Case.varlen]))
 
 
-@settings(max_examples=20)
-@given(call=random_calls())
-def test_random_shapes_and_options(backend, call):
-    case, options, run = call
-    case.verify(run(case, backend, **options), **options)
+@pytest.mark.parametrize("part", range(3))
+def test_random_shapes_and_options(backend, part):
+    @seed(part)
+    @settings(max_examples=6)
+    @given(random_calls())
+    def check(call):
+        case, options, run = call
+        case.verify(run(case, backend, **options), **options)
+
+    check()
 
 
 @settings(max_examples=25)

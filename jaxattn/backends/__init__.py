@@ -23,7 +23,8 @@ def _choose(backend: str, pages: Pages) -> Choice:
 def _triton(choice: Choice) -> Any:
     from jaxattn.backends.triton.backend import TritonBackend  # Triton is optional, and slow to import
 
-    return TritonBackend.interpreted() if choice.name == "triton-interpret" else TritonBackend(choice.target.gpu)
+    gpu = choice.target.gpu  # the interpreter is accepted only where there is none
+    return TritonBackend(gpu) if gpu else TritonBackend.interpreted()
 
 
 def explain(backend: str, problem: Problem) -> str:

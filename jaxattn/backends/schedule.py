@@ -97,7 +97,7 @@ class Job:
 class _Items(NamedTuple):
     pieces: Piece[jax.Array]  # each item as a piece; a part of an item has `partial` 0
     opens: jax.Array  # whether it is its item's first part
-    count: jax.Array
+    total: jax.Array
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -108,7 +108,7 @@ def make_schedule(lengths: Lengths, job: Job) -> Schedule:
     step = job.block_keys * (size * (lengths.max_keys // job.block_keys) // 2**30 + 1)
     base = _round_down(items.pieces.key_begin, job.block_keys)
     steps = _ceil_div(items.pieces.key_end - base, step)
-    cost = jnp.where(_range(size) < items.count, steps + PIECE_OVERHEAD, 0)
+    cost = jnp.where(_range(size) < items.total, steps + PIECE_OVERHEAD, 0)
     share = jnp.maximum(_ceil_div(cost.sum(dtype=jnp.int32), job.workers), _LEAST_SHARE)
 
     # Partials are numbered in worker order, so parts must stay in order too, and cannot be dealt.
@@ -118,7 +118,7 @@ def make_schedule(lengths: Lengths, job: Job) -> Schedule:
     # Worker w takes the line from step `cut_step[w]` of item `cut_item[w]` up to where worker w + 1 starts.
     line = offsets(cost)
     cuts = jnp.minimum(load.sum(dtype=jnp.int32) + offsets(jnp.maximum(share - load, 0)), line[-1])
-    cut_item = jnp.minimum(count_up_to(line[1:], cuts), items.count)
+    cut_item = jnp.minimum(count_up_to(line[1:], cuts), items.total)
     cut_step = jnp.maximum(cuts - line[cut_item] - PIECE_OVERHEAD, 0)
     if job.batch_invariant:
         cut_step = jnp.zeros_like(cut_step)
@@ -177,7 +177,9 @@ def _list_items(lengths: Lengths, job: Job) -> _Items:
     head, part = jnp.divmod(item - item_starts[of], parts[of])
     start = base[of] + part * part_keys[of]
     keys = jnp.maximum(start, begin[of]), start + jnp.minimum(part_keys[of], end[of] - start)
-    pieces = Piece(request[of], head, first_row[of], num_rows[of], offset[of], *keys, -(parts[of] == 1).astype(jnp.int32))
+    pieces = Piece(
+        request[of], head, first_row[of], num_rows[of], offset[of], *keys, -(parts[of] == 1).astype(jnp.int32)
+    )
     return _Items(pieces, part == 0, item_starts[-1])
 
 
@@ -196,7 +198,9 @@ def _list_merges(pieces: Piece[jax.Array], opens: jax.Array, partials_before: ja
     opener = count_up_to(offsets(opens)[1:], _range(size + 1))
     first_partial = partials_before[opener]
     at = jnp.minimum(opener[:-1], opens.size - 1)
-    return Merge(pieces.kv_head[at], pieces.first_row[at], pieces.num_rows[at], first_partial[:-1], jnp.diff(first_partial))
+    return Merge(
+        pieces.kv_head[at], pieces.first_row[at], pieces.num_rows[at], first_partial[:-1], jnp.diff(first_partial)
+    )
 
 
 def _range(size: int) -> jax.Array:

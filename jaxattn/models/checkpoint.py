@@ -67,7 +67,7 @@ class Checkpoint:
         paths = [single] if single else [self.require(file) for file in sorted({*index.get("weight_map", {}).values()})]
         if not paths:
             raise ValueError(f"model {self.name!r} has no weights in the safetensors format")
-        files = {}
+        files: dict[str, Any] = {}
         for path in paths:
             try:
                 file = safe_open(path, framework="numpy")

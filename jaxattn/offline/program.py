@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import math
 import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +50,17 @@ class Report:
         return "\n".join(lines)
 
 
-def report(fn: Callable[..., Any], *args: Any, arch: str = "sm_90", donate_argnums: int | Sequence[int] = ()) -> Report:
+def report(
+    fn: Callable[..., Any],
+    *args: Any,
+    arch: str = "sm_90",
+    donate_argnums: int | Sequence[int] = (),
+    compiler_options: Mapping[str, Any] | None = None,
+) -> Report:
     """Compile `jax.jit(fn)(*args)` to machine code for `arch`. It needs no GPU.
 
     The arguments are pytrees of arrays or of `jax.ShapeDtypeStruct`; only their shapes and dtypes are used.
+    `compiler_options` are XLA's.
     """
     device = describe_gpu(arch)
     sharding = jax.sharding.make_single_device_sharding(device)
@@ -60,7 +68,7 @@ def report(fn: Callable[..., Any], *args: Any, arch: str = "sm_90", donate_argnu
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
     with jax.default_device(device), tempfile.TemporaryDirectory() as dump:
         lowered = jax.jit(fn, donate_argnums=donate_argnums).lower(*shapes)
-        compiled = lowered.compile({"xla_dump_to": dump})
+        compiled = lowered.compile({**(compiler_options or {}), "xla_dump_to": dump})
         (thunks,) = (path.read_text() for path in Path(dump).glob("*thunk_sequence_after_thunk_passes.txt"))
     hlo, memory = compiled.as_text(), compiled.memory_analysis()
     assert hlo is not None and memory is not None
@@ -71,11 +79,17 @@ def report(fn: Callable[..., Any], *args: Any, arch: str = "sm_90", donate_argnu
     )
 
 
-def _uncaptured(thunks: str) -> tuple[str, ...]:
-    outermost = re.findall(r"^\d+: k(\w+)", thunks, re.MULTILINE)  # nested thunks are indented
-    if thunks.strip() and not outermost:
-        raise RuntimeError(f"XLA's list of thunks has a new format:\n{thunks[:200]}")
-    return tuple(dict.fromkeys(kind for kind in outermost if kind != "CommandBuffer"))
+def _uncaptured(dump: str) -> tuple[str, ...]:
+    """XLA lists its run-time operations, or thunks, one to a line, and indents those inside another."""
+    thunks = re.findall(r"^([ \t]*)\d+: k(\w+)", dump, re.MULTILINE)
+    if dump.strip() and not thunks:
+        raise RuntimeError(f"XLA's list of thunks has a new format:\n{dump[:200]}")
+    kinds, captured_below = [], math.inf
+    for indent, kind in thunks:
+        if len(indent) <= captured_below:
+            captured_below = len(indent) if kind == "CommandBuffer" else math.inf
+            kinds += [kind] * (kind != "CommandBuffer")
+    return tuple(dict.fromkeys(kinds))
 
 
 @functools.cache

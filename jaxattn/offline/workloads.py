@@ -70,11 +70,13 @@ class Workload:
 
     def arguments(self, *, num_pages: int | None = None, max_pages: int | None = None) -> tuple[Any, KVCache, Batch]:
         """Random `(q, cache, batch)`. `num_pages` and `max_pages` enlarge the pool and the table."""
-        return (*jax.jit(self._random, static_argnums=0)(num_pages), self.batch(max_pages))
+        q, cache = jax.jit(self._random, static_argnums=0)(num_pages)
+        return q, cache, self.batch(max_pages)
 
     def shapes(self) -> tuple[Any, KVCache, Batch]:
         """`arguments()` without allocating the queries or the cache."""
-        return (*jax.eval_shape(self._random), self.batch())
+        q, cache = jax.eval_shape(self._random)
+        return q, cache, self.batch()
 
     def step(self, q: jax.Array, cache: KVCache, batch: Batch, *, backend: str = "auto") -> tuple[jax.Array, KVCache]:
         """What one layer does: write the new tokens, for which some of `q` stands in, and attend."""

@@ -14,6 +14,10 @@ from jaxattn.models.llama import Llama
 from jaxattn.serving.scheduler import Request, Scheduler
 
 PAGE_SIZE = 16
+MAX_REQUESTS = 16
+MAX_TOKENS = 128
+# About what a CPU copies in the time that XLA takes to compile one more layer for it.
+_BYTES_PER_LAYER_COMPILED = 25 * 10**9
 
 
 @functools.partial(jax.jit, static_argnames="backend", donate_argnames="cache")
@@ -36,6 +40,13 @@ def check_prompts(config: Config, prompts: Sequence[Sequence[int]], max_new_toke
             raise ValueError(f"prompt {number} has token {max(prompt)}, but the model knows {config.vocab_size}")
 
 
+def is_short_job(model: Llama, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> bool:
+    """Whether a CPU finishes sooner with `model.scanned()`, which compiles one layer but copies weights as it runs."""
+    steps = sum(map(len, prompts)) // MAX_TOKENS + max_new_tokens * -(-len(prompts) // MAX_REQUESTS)
+    layer_bytes = sum(x.nbytes for x in jax.tree.leaves(model.layers)) // model.config.num_layers
+    return steps * layer_bytes < _BYTES_PER_LAYER_COMPILED
+
+
 class Engine:
     """Serves a fixed list of prompts. A step has up to `max_requests` requests and `max_tokens` tokens."""
 
@@ -47,8 +58,8 @@ class Engine:
         max_new_tokens: int,
         stop_tokens: Collection[int] = (),
         backend: str = "auto",
-        max_requests: int = 16,
-        max_tokens: int = 128,
+        max_requests: int = MAX_REQUESTS,
+        max_tokens: int = MAX_TOKENS,
     ) -> None:
         check_prompts(model.config, prompts, max_new_tokens)
         self.requests = [Request(prompt, max_new_tokens) for prompt in prompts]

@@ -38,7 +38,7 @@ class Scheduler:
         self._waiting.append(request)
 
     def next_step(self) -> list[tuple[Request, list[int]]]:
-        """Requests and their tokens, oldest first, so that decoding never waits for a prompt. Empty when all is done."""
+        """Requests and their tokens, oldest first, so that decoding never waits for a prompt. Empty at the end."""
         while self._waiting and len(self._running) < self._max_requests:
             needed = self._waiting[0].pages_needed(self._page_size)
             if needed > len(self._free):

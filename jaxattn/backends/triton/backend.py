@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +51,7 @@ class TritonBackend:
         return cls(_INTERPRETED_GPU, interpret=True)
 
     def jobs(self, problem: Problem) -> list[tuple[Tile, Job]]:
-        """Requests that fit one narrow tile are bound by bandwidth and the rest by arithmetic, so each kind has a launch."""
+        """One launch for requests that fit a narrow tile, which bandwidth limits, and one for the rest."""
         pool, lengths, options, group = problem.pages.pool, problem.lengths, problem.options, problem.group
         sizes = triton.next_power_of_2(pool.head_dim), pool.dtype.itemsize, _dot_dtype(problem).itemsize
         # Short multi-token decode should read its keys once, so the narrow tile grows to hold an average request.
@@ -80,7 +80,7 @@ class TritonBackend:
     def attend(self, plan: Plan, problem: Problem) -> tuple[jax.Array, jax.Array | None]:
         shape, options = problem.q.shape, problem.options
         results: dict[str, jax.Array] = {}
-        outputs = {
+        outputs: dict[str, Any] = {
             "Out": jax.ShapeDtypeStruct(shape, options.out_dtype),
             "Lse": jax.ShapeDtypeStruct(shape[:2], jnp.float32) if options.return_lse else None,
         }

@@ -1,4 +1,4 @@
-"""Compile a launch to PTX and hand it to XLA. This file adapts to the private launch interfaces of Triton and jaxlib."""
+"""Compile a launch to PTX and hand it to XLA. This file adapts to the private interfaces of Triton and jaxlib."""
 
 import dataclasses
 import functools
@@ -90,5 +90,7 @@ def run(launch: Launch, gpu: Gpu) -> dict[str, jax.Array]:
     ffi = jax.ffi.ffi_call(
         FFI_TARGET, list(results.values()), input_output_aliases=launch.aliases, vmap_method="sequential"
     )
+    # XLA would fuse a slice, such as V from a joint QKV product, into the call, and cannot put that in a CUDA graph.
+    operands = [x if name in ("K", "V") else jax.lax.optimization_barrier(x) for name, x in launch.operands.items()]
     with jax.named_scope(binary.label):
-        return dict(zip(results, ffi(*launch.operands.values(), opaque=opaque), strict=True))
+        return dict(zip(results, ffi(*operands, opaque=opaque), strict=True))

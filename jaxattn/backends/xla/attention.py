@@ -25,10 +25,10 @@ class Blocking:
     max_query_len: int
     tokens: int  # query tokens per block
     keys: int  # keys per step where nothing is masked
-    edge_keys: int  # keys per step at the edges
 
 
-BLOCKINGS = (Blocking(1, 1, 512, 128), Blocking(24, 8, 512, 128), Blocking(2**31 - 1, 128, 512, 128))
+BLOCKINGS = (Blocking(1, 1, 512), Blocking(24, 8, 512), Blocking(2**31 - 1, 128, 256))
+_EDGE_KEYS = 128  # keys per masked step
 
 
 class _State(NamedTuple):
@@ -96,7 +96,7 @@ def _attend_block(
         k, v = _load(problem, request, start, length)
         keys = start + jnp.arange(length, dtype=jnp.int32)
         distance = keys - row_positions
-        scores = _dot("hqd,hkd->hqk", q, k.astype(dtype)) * scale
+        scores = _dot("hqd,hkd->hqk", q, k) * scale
         if options.soft_cap is not None:
             scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
         if (slopes := options.alibi_slopes) is not None:
@@ -111,16 +111,16 @@ def _attend_block(
             v = jnp.where(owned[:, None], v, 0)  # what lies beyond may be NaN, which a zero weight would not hide
         top = jnp.maximum(state.top, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - top), jnp.exp(state.top - top)
-        weighted = _dot("hqk,hkd->hqd", weights.astype(dtype), v.astype(dtype))
+        weighted = _dot("hqk,hkd->hqd", weights.astype(dtype), v)
         return _State(top, state.total * decay + weights.sum(-1, keepdims=True), state.weighted * decay + weighted)
 
     # Keys go in edge-sized units. Runs of units that every row sees whole are taken in larger steps, with no mask.
-    run = _run_length(pool.page_size, blocking.edge_keys)
-    unit = blocking.edge_keys // run * run
-    units_per_step = blocking.keys // blocking.edge_keys
+    run = _run_length(pool.page_size)
+    unit = _EDGE_KEYS // run * run
+    units_per_step = blocking.keys // _EDGE_KEYS
     begin, end = key_range(window, positions[0], positions[-1], key_len)
     shared_begin, shared_end = key_range(window, positions[-1], positions[0], key_len)
-    first, stop, inner = begin // unit, -(-end // unit), jnp.maximum(-(-shared_begin // unit), begin // unit)
+    first, stop, inner = begin // unit, -(-end // unit), -(-shared_begin // unit)
     steps = jnp.maximum(shared_end // unit - inner, 0) // units_per_step
     skipped = steps * units_per_step
 
@@ -152,15 +152,15 @@ def _attend_block(
 _dot = functools.partial(jnp.einsum, preferred_element_type=F32, precision=lax.Precision.HIGHEST)
 
 
-def _run_length(page_size: int, limit: int) -> int:
+def _run_length(page_size: int) -> int:
     """How many tokens to gather at once: a whole page, or else an even share of one."""
-    return max(n for n in range(1, min(page_size, limit) + 1) if page_size % n == 0)
+    return max(n for n in range(1, min(page_size, _EDGE_KEYS) + 1) if page_size % n == 0)
 
 
 def _load(problem: Problem, request: jax.Array, start: jax.Array, length: int) -> list[jax.Array]:
     """K and V of a request's positions from `start`, each `[Hkv, length, D]`."""
     pages, pool = problem.pages, problem.pages.pool
-    run = _run_length(pool.page_size, BLOCKINGS[0].edge_keys)
+    run = _run_length(pool.page_size)
     column, token = jnp.divmod(start + jnp.arange(0, length, run, dtype=jnp.int32), pool.page_size)
     if problem.block_table is not None:
         page = problem.block_table.at[request, column].get(mode="clip")
@@ -169,4 +169,5 @@ def _load(problem: Problem, request: jax.Array, start: jax.Array, length: int) -
         page = problem.lengths.key_start_loc[request] + column
     index = {"layer": pages.layer_index, "page": page, "token": token}
     tiles = [indexing.gather_runs(pool, x, {**index, "kv": kv}, run) for kv, x in enumerate(halves(pages.data))]
-    return [fp8.decode(tile, pool.dtype) for tile in tiles] if pool.quantised else tiles
+    dtype = problem.dot_dtype
+    return [fp8.decode(tile, pool.dtype, dtype) if pool.quantised else tile.astype(dtype) for tile in tiles]

@@ -17,11 +17,31 @@ from jaxattn.backends.triton.kernels.common import (
 
 @triton.jit
 def attention_kernel(
-    WorkerStarts, Pieces, Q, K, V, Table, KeyStarts, Layer, Scale, QScale, KScale, VScale, Slopes, Sinks,
-    Out, Lse, Partial, PartialLse,
-    table_width, num_layers, num_pages, layer_pages, v_pages,
+    WorkerStarts: tl.tensor,  # Schedule.worker_starts
+    Pieces: tl.tensor,  # Schedule.pieces
+    Q: tl.tensor,  # [T, Hq, D]
+    K: tl.tensor,  # the whole pool
+    V: tl.tensor,  # the same array, unless the pool is a pair
+    Table: tl.tensor,  # [B, table_width], or None
+    KeyStarts: tl.tensor,  # [B + 1], or None
+    Layer: tl.tensor,  # [], or None
+    Scale: tl.tensor,
+    QScale: tl.tensor,  # [], or None
+    KScale: tl.tensor,
+    VScale: tl.tensor,
+    Slopes: tl.tensor,  # [Hq], [B, Hq] or None
+    Sinks: tl.tensor,  # [Hq], or None
+    Out: tl.tensor,  # [T, Hq, D]
+    Lse: tl.tensor,  # [T, Hq], or None
+    Partial: tl.tensor,  # [partials, tile_rows, D]
+    PartialLse: tl.tensor,  # [partials, tile_rows]
+    table_width: tl.tensor,
+    num_layers: tl.tensor,
+    num_pages: tl.tensor,
+    layer_pages: tl.tensor,  # pages of K and V from one layer to the next
+    v_pages: tl.tensor,  # pages from the start of K to the start of V
     S: tl.constexpr,
-):  # fmt: skip
+) -> None:
     """Each program is one worker. Keys are found through `Table`, or else lie in a row from `KeyStarts`."""
     wait_for_inputs(S)
     layer, first_page, num_pages = locate_layer(Layer, num_layers, num_pages, layer_pages)
@@ -112,7 +132,7 @@ def attention_kernel(
 
 
 @triton.jit
-def _prepare_queries(q, scale, S: tl.constexpr):
+def _prepare_queries(q: tl.tensor, scale: tl.tensor, S: tl.constexpr) -> tuple:
     """Queries in the dtype of the products, and for each row the factor that makes its scores base-2 logits."""
     if q.dtype == tl.uint8:
         q = fp8.decode(q, False, S.capability)
@@ -129,7 +149,15 @@ def _prepare_queries(q, scale, S: tl.constexpr):
 
 
 @triton.jit
-def _locate_keys(pages_of, block, begin, end, num_pages, PAGED: tl.constexpr, S: tl.constexpr):
+def _locate_keys(
+    pages_of: tl.tensor,
+    block: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    num_pages: tl.tensor,
+    PAGED: tl.constexpr,
+    S: tl.constexpr,
+) -> tuple:
     """The offsets of a block's keys within a head, and which to load. The others read as zeros, never as NaN."""
     start, keys = block * S.block_keys, tl.arange(0, S.block_keys)
     wanted = keys < end - start
@@ -149,15 +177,15 @@ def _locate_keys(pages_of, block, begin, end, num_pages, PAGED: tl.constexpr, S:
 
 
 @triton.jit
-def _widen(x, S: tl.constexpr):
+def _widen(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
     if x.dtype == tl.uint8:
         x = fp8.decode(x, S.e5m2, S.capability)
     return x.to(S.dot_dtype)
 
 
 @triton.jit
-def _visible(positions, start, begin, end, S: tl.constexpr):
-    """Which keys of the block at `start` each row sees. Bounds are per row, leaving one comparison per bound and score."""
+def _visible(positions: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Which keys of the block at `start` each row sees, in one comparison per bound and score."""
     keys = start + tl.arange(0, S.block_keys)[None, :]
     stop = tl.full([S.tile_rows], 0, tl.int32) + end
     if S.right is not None:
@@ -170,7 +198,7 @@ def _visible(positions, start, begin, end, S: tl.constexpr):
 
 
 @triton.jit
-def _tanh(x, S: tl.constexpr):
+def _tanh(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """The hardware's tanh is good to 11 bits only, and the cap multiplies its error."""
     y = 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0)
     if S.dot_dtype == tl.float32 or S.soft_cap > 256:

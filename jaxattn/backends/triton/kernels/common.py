@@ -10,14 +10,14 @@ NO_MAXIMUM = tl.constexpr(-1e30)  # finite, so that a row which has seen no key 
 
 
 @triton.jit
-def wait_for_inputs(S: tl.constexpr):
+def wait_for_inputs(S: tl.constexpr) -> None:
     """XLA may mark a launch as programmatically dependent, which lets it start early. Otherwise this does nothing."""
     if S.capability >= 90:
         gdc_wait()
 
 
 @triton.jit
-def in_head(mask, S: tl.constexpr):
+def in_head(mask: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Widen a mask of rows to the columns that lie inside the head."""
     mask = mask[:, None]
     if S.head_dim < S.block_dim:
@@ -26,7 +26,7 @@ def in_head(mask, S: tl.constexpr):
 
 
 @triton.jit
-def locate_layer(Layer, num_layers, num_pages, layer_pages):
+def locate_layer(Layer: tl.tensor, num_layers: tl.tensor, num_pages: tl.tensor, layer_pages: tl.tensor) -> tuple:
     """The layer, its first page, and how many pages may be followed: none if the layer does not exist."""
     layer = 0
     if Layer is not None:
@@ -38,14 +38,26 @@ def locate_layer(Layer, num_layers, num_pages, layer_pages):
 
 
 @triton.jit
-def query_heads(rows, kv_head, S: tl.constexpr):
+def query_heads(rows: tl.tensor, kv_head: tl.tensor, S: tl.constexpr) -> tuple:
     """For packed rows of one KV head: the query head, and the index of that head and token in `[T * Hq]`."""
     head = kv_head * S.group + rows % S.group
     return head, (rows // S.group) * (S.kv_heads * S.group) + head
 
 
 @triton.jit
-def store_result(Out, Lse, Sinks, weighted, top, total, value_scale, rows, kv_head, valid, S: tl.constexpr):
+def store_result(
+    Out: tl.tensor,
+    Lse: tl.tensor,
+    Sinks: tl.tensor,
+    weighted: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    value_scale: tl.tensor,
+    rows: tl.tensor,
+    kv_head: tl.tensor,
+    valid: tl.tensor,
+    S: tl.constexpr,
+) -> None:
     """Finish the softmax of some rows: add the sink, divide, and store."""
     head, index = query_heads(rows, kv_head, S)
     if Sinks is not None:

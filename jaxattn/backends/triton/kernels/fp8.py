@@ -1,11 +1,11 @@
-"""Conversions between fp8 bytes and floats that give the same bits on every architecture. The format is e4m3 unless `E5M2`."""
+"""Between floats and the bytes of e4m3, or with `E5M2` of e5m2. Every architecture gives the same bits."""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def decode(data, E5M2: tl.constexpr, CAPABILITY: tl.constexpr):
+def decode(data: tl.tensor, E5M2: tl.constexpr, CAPABILITY: tl.constexpr) -> tl.tensor:
     """Bytes to float16, which holds both formats exactly."""
     if E5M2:
         value = (data.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
@@ -21,7 +21,7 @@ def decode(data, E5M2: tl.constexpr, CAPABILITY: tl.constexpr):
 
 
 @triton.jit
-def encode(x, E5M2: tl.constexpr):
+def encode(x: tl.tensor, E5M2: tl.constexpr) -> tl.tensor:
     """float32 to bytes, saturating and rounding to nearest even."""
     if E5M2:
         data = _round(x, 2, 15, 57344.0)
@@ -31,7 +31,7 @@ def encode(x, E5M2: tl.constexpr):
 
 
 @triton.jit
-def _round(x, MANTISSA: tl.constexpr, BIAS: tl.constexpr, LARGEST: tl.constexpr):
+def _round(x: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr, LARGEST: tl.constexpr) -> tl.tensor:
     DROPPED: tl.constexpr = 23 - MANTISSA
     magnitude = tl.minimum(tl.abs(x), LARGEST)
     # Adding a power of two whose last bit is worth one step of the result makes the adder do the rounding, and leaves

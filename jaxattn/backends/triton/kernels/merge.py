@@ -10,10 +10,16 @@ _FILL_ROWS = tl.constexpr(32)
 
 @triton.jit
 def merge_kernel(
-    Merges, Partial, PartialLse, Sinks, Owned, Out, Lse,
-    num_tokens,
+    Merges: tl.tensor,  # Schedule.merges
+    Partial: tl.tensor,  # [partials, tile_rows, D]
+    PartialLse: tl.tensor,  # [partials, tile_rows]
+    Sinks: tl.tensor,  # [Hq], or None
+    Owned: tl.tensor,  # [2]: the rows outside this range are padding; None if they are filled already
+    Out: tl.tensor,  # [T, Hq, D]
+    Lse: tl.tensor,  # [T, Hq], or None
+    num_tokens: tl.tensor,
     S: tl.constexpr,
-):  # fmt: skip
+) -> None:
     """Program `(m, r)` takes block `r` of the rows of merge `m`. Partials are added in a fixed order."""
     wait_for_inputs(S)
     merge = Merges + tl.program_id(0) * 5  # the columns of schedule.Merge
@@ -46,7 +52,7 @@ def merge_kernel(
 
 
 @triton.jit
-def _fill(Out, Lse, begin, end, S: tl.constexpr):
+def _fill(Out: tl.tensor, Lse: tl.tensor, begin: tl.tensor, end: tl.tensor, S: tl.constexpr) -> None:
     """All programs together set rows `begin` to `end` of `[T * Hq]` to the empty state."""
     program = tl.program_id(0) + tl.program_id(1) * tl.num_programs(0)
     for start in range(begin + program * _FILL_ROWS, end, tl.num_programs(0) * tl.num_programs(1) * _FILL_ROWS):

@@ -9,11 +9,23 @@ from jaxattn.backends.triton.kernels.common import in_head, locate_layer, wait_f
 
 @triton.jit
 def write_kernel(
-    NewK, NewV, Slots, Layer, KScale, VScale, K, V,
-    num_tokens, num_layers, num_pages, layer_pages, v_pages,
-    S: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-):  # fmt: skip
-    """A program takes `BLOCK_ROWS` rows of `NewK` and `NewV`, seen as `[T * Hkv, D]`. `V` is None if it is in `K`."""
+    NewK: tl.tensor,
+    NewV: tl.tensor,
+    Slots: tl.tensor,
+    Layer: tl.tensor,  # [], or None
+    KScale: tl.tensor,
+    VScale: tl.tensor,
+    K: tl.tensor,  # the whole pool
+    V: tl.tensor,  # None, unless the pool is a pair
+    num_tokens: tl.tensor,
+    num_layers: tl.tensor,
+    num_pages: tl.tensor,
+    layer_pages: tl.tensor,  # pages of K and V from one layer to the next
+    v_pages: tl.tensor,  # pages from the start of K to the start of V
+    S: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+) -> None:
+    """A program takes `BLOCK_ROWS` rows of `NewK` and `NewV`, seen as `[T * Hkv, D]`."""
     wait_for_inputs(S)
     layer, first_page, num_pages = locate_layer(Layer, num_layers, num_pages, layer_pages)
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
@@ -35,7 +47,7 @@ def write_kernel(
 
 
 @triton.jit
-def _store(Target, x, Scale, mask, S: tl.constexpr):
+def _store(Target: tl.tensor, x: tl.tensor, Scale: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> None:
     if Target.dtype.element_ty == tl.uint8:
         # The plain operator is an approximate division, which would move ties.
         x = fp8.encode(tl.math.div_rn(x.to(tl.float32), tl.load(Scale)), S.e5m2)
