@@ -72,9 +72,9 @@ class Batch:
         >>> Batch.from_lengths([3, 1], [6, 3], [[7, 2], [5]]).query_start_loc.tolist()
         [0, 3, 4]
         """
-        query_lens = checks.indices("query_lens", query_lens, 1)
-        seq_lens = checks.indices("seq_lens", seq_lens, 1)
-        table = checks.indices("block_table", _rectangular(block_table), 2)
+        query_lens = checks.narrowable("query_lens", query_lens, 1)
+        seq_lens = checks.narrowable("seq_lens", seq_lens, 1)
+        table = checks.narrowable("block_table", _rectangular(block_table), 2)
         if not len(query_lens) == len(seq_lens) == len(table):
             raise ValueError(
                 "query_lens, seq_lens and block_table must have one entry per request; "
@@ -114,7 +114,7 @@ class Batch:
         else:
             longest = _check_csr(np.asarray(indptr), len(indices), np.asarray(last_page_len), page_size)
             width = longest + _spare("max_pages", max_pages, longest)
-        counts, column = jnp.diff(indptr), jnp.arange(width)
+        counts, column = jnp.diff(indptr), jnp.arange(width)[None]
         pages = jnp.append(indices, 0).at[indptr[:-1, None] + column].get(mode="clip")
         seq_lens = jnp.where(counts > 0, (counts - 1) * page_size + last_page_len, 0)
         return cls(query_start_loc, seq_lens, jnp.where(column < counts[:, None], pages, 0))
@@ -123,7 +123,7 @@ class Batch:
         """FlashInfer's `(indptr, indices, last_page_len)`. `indices` has `B * max_pages` entries and ends in zeros."""
         page_size = checks.static_int("page_size", page_size, minimum=1)
         counts = -(-self.seq_lens // page_size)
-        indptr, column = offsets(counts), jnp.arange(self.max_pages)
+        indptr, column = offsets(counts), jnp.arange(self.max_pages)[None]
         size = self.block_table.size
         places = jnp.where(column < counts[:, None], indptr[:-1, None] + column, size)
         indices = jnp.zeros(size, jnp.int32).at[places].set(self.block_table, mode="drop")

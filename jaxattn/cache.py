@@ -226,8 +226,9 @@ def swap_pages(src: KVCache, dst: KVCache, src_to_dst: Indices, *, donate: bool 
         checks.on_host(functools.partial(_check_pairs, src.num_pages, dst.num_pages, src is dst), pairs)
 
     if checks.is_traced(src, dst, pairs):
-        taken = _take_pages(src._pool, dst._pool, src.data, pairs)
-        return dataclasses.replace(dst, data=_put_pages(dst._pool, dst.data, *taken))
+        # All reads must end before the first write, or XLA copies the pool to keep its old contents.
+        data, taken = jax.lax.optimization_barrier((dst.data, _take_pages(src._pool, dst._pool, src.data, pairs)))
+        return dataclasses.replace(dst, data=_put_pages(dst._pool, data, *taken))
     taken = _take_pages(src._pool, dst._pool, src.data, _beside(src.data, pairs))
     put = _put_pages_in_place if checks.flag("donate", donate) else _put_pages
     return dataclasses.replace(dst, data=put(dst._pool, dst.data, *_beside(dst.data, taken)))

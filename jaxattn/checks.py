@@ -83,6 +83,11 @@ def tensor(name: str, value: Any, axes: str, dtypes: Collection[np.dtype]) -> ja
 
 def indices(name: str, value: Indices, ndim: int) -> jax.Array:
     """An int32 array. Wider integers are accepted, and never wrap round to a valid index."""
+    return _as(narrowable(name, value, ndim), np.int32)
+
+
+def narrowable(name: str, value: Indices, ndim: int) -> jax.Array | np.ndarray:
+    """What `indices` converts: integers that fit in int32, still on the host if they came from there."""
     array = _array(name, value)
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {array.dtype}")
@@ -96,11 +101,13 @@ def indices(name: str, value: Indices, ndim: int) -> jax.Array:
         for extreme in int(array.min()), int(array.max()):
             if not INT32_MIN <= extreme <= INT32_MAX:
                 raise ValueError(f"{name} holds {extreme}, which does not fit in int32")
-    return _as(array, np.int32)
+    return array if array.size else array.astype(np.int32)
 
 
-def floats(name: str, value: Floats, shapes: Collection[tuple[int, ...]], *, positive: bool = False) -> jax.Array:
-    """A float32 array of one of `shapes`. Values given on the host are checked as well."""
+def floats(
+    name: str, value: Floats, shapes: Collection[tuple[int, ...]], *, positive: bool = False, logits: bool = False
+) -> jax.Array:
+    """A float32 array of one of `shapes`. Known values must be finite, though `logits` may be -inf."""
     array = _array(name, value)
     if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
         raise TypeError(f"{name} must hold real numbers, got {value!r}")
@@ -108,13 +115,11 @@ def floats(name: str, value: Floats, shapes: Collection[tuple[int, ...]], *, pos
         array = array.reshape(())
     if array.shape not in shapes:
         raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, got {array.shape}")
-    if isinstance(array, np.ndarray):
+    if not is_traced(array):
         with np.errstate(over="ignore"):
-            array = array.astype(np.float32)
-        if positive and not (np.isfinite(array) & (array > 0)).all():
-            raise ValueError(f"{name} must be positive and finite in float32, got {value!r}")
-        if np.isnan(array).any() or np.isposinf(array).any():
-            raise ValueError(f"{name} must not hold NaN or +inf, got {value!r}")
+            known = np.asarray(array).astype(np.float32)
+        if not (np.isfinite(known) | (logits & (known < 0))).all() or (positive and (known <= 0).any()):
+            raise ValueError(f"{name} must be {'positive and ' * positive}finite in float32, got {value!r}")
     return _as(array, np.float32)
 
 

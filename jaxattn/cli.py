@@ -15,7 +15,9 @@ from jaxattn.offline.workloads import GPU_WORKLOADS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_note = functools.partial(print, file=sys.stderr, flush=True)
+
+def _note(*words: str) -> None:
+    print(*words, file=sys.stderr, flush=True)
 
 
 def generate(args: argparse.Namespace) -> None:

@@ -73,7 +73,7 @@ def parse_options(
         scale=checks.floats("scale", head_dim**-0.5 if scale is None else scale, [()]),
         q_scale=None if q_scale is None else checks.floats("q_scale", q_scale, [()], positive=True),
         alibi_slopes=None if alibi_slopes is None else checks.floats("alibi_slopes", alibi_slopes, slope_shapes),
-        sinks=None if sinks is None else checks.floats("sinks", sinks, [(heads,)]),
+        sinks=None if sinks is None else checks.floats("sinks", sinks, [(heads,)], logits=True),
         window=_parse_window(checks.flag("causal", causal), sliding_window, window),
         soft_cap=_parse_soft_cap(soft_cap),
         out_dtype=checks.dtype_among("out_dtype", out_dtype, FLOAT_DTYPES),

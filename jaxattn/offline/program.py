@@ -69,7 +69,8 @@ def report(
     with jax.default_device(device), tempfile.TemporaryDirectory() as dump:
         lowered = jax.jit(fn, donate_argnums=donate_argnums).lower(*shapes)
         compiled = lowered.compile({**(compiler_options or {}), "xla_dump_to": dump})
-        (thunks,) = (path.read_text() for path in Path(dump).glob("*thunk_sequence_after_thunk_passes.txt"))
+        # XLA writes a second list, with a longer name, if it forms any command buffer.
+        thunks = max(Path(dump).glob("*.thunk_sequence*.txt"), key=lambda path: len(path.name)).read_text()
     hlo, memory = compiled.as_text(), compiled.memory_analysis()
     assert hlo is not None and memory is not None
     labels = dict.fromkeys(re.findall(r"\w+_kernel_[0-9a-f]{8}", hlo))

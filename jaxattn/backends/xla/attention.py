@@ -40,6 +40,7 @@ class _State(NamedTuple):
 
 
 @jax.jit
+@jax.numpy_rank_promotion("allow")
 def attend(problem: Problem) -> tuple[jax.Array, jax.Array]:
     num_tokens, heads, _ = problem.q.shape
     result = jnp.zeros(problem.q.shape, problem.options.out_dtype), jnp.full((num_tokens, heads), -jnp.inf, F32)

@@ -1,0 +1,94 @@
+"""The schedule at a real GPU's size, where the interpreter would be too slow."""
+
+import collections
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxattn import offline
+from jaxattn.backends.problem import Lengths
+from jaxattn.backends.schedule import Job, Merge, Piece, make_schedule
+from jaxattn.offline.replay import worker_loads
+from jaxattn.offline.workloads import GPU_WORKLOADS
+from jaxattn.options import Window
+
+REQUESTS, TOKENS = 24, 3000
+NARROW = Job(1, 16, 16, 64, 264, group=3, kv_heads=5, window=Window(None, 0), batch_invariant=False)
+WIDE = dataclasses.replace(NARROW, min_rows=17, max_rows=2**31 - 1, tile_rows=128, block_keys=128, workers=132)
+JOBS = {
+    "narrow": NARROW,
+    "wide": WIDE,
+    "window": dataclasses.replace(WIDE, window=Window(900, 70)),
+    "invariant": dataclasses.replace(NARROW, window=Window(20000, 0), batch_invariant=True),
+}
+
+
+def check_schedule(job, pairs, max_keys):
+    query_lens, key_lens = np.array(pairs + [(0, 0)] * (REQUESTS - len(pairs))).T
+    starts = np.cumsum([0, *query_lens])
+    lengths = Lengths(jnp.array(starts), jnp.array(key_lens), None, TOKENS, max_keys)
+    schedule = make_schedule(lengths, job)
+    assert (np.diff(schedule.worker_starts) >= 0).all() and schedule.worker_starts[-1] <= len(schedule.pieces)
+
+    want = {}
+    for request, (start, query_len, key_len) in enumerate(zip(starts, query_lens, key_lens, strict=False)):
+        rows = query_len * job.group
+        for row in range(0, rows * (job.min_rows <= rows <= job.max_rows), job.tile_rows):
+            count = min(job.tile_rows, rows - row)
+            first, last = (key_len - query_len + r // job.group for r in (row, row + count - 1))
+            end = np.clip(last + job.window.right + 1, 0, key_len)
+            begin = 0 if job.window.left is None else np.clip(first - job.window.left, 0, end)
+            for head in range(job.kv_heads):
+                want[request, head, start * job.group + row, count, key_len - query_len - start] = begin, end
+
+    items = collections.defaultdict(list)
+    for piece in schedule.pieces.tolist()[: schedule.worker_starts[-1]]:
+        items[tuple(piece[:5])].append(Piece(*piece))
+    assert items.keys() == want.keys()
+    merges = {Merge(*merge) for merge in schedule.merges.tolist() if merge[-1]}
+    for key, pieces in items.items():
+        edges = [pieces[0].key_begin, *(piece.key_end for piece in pieces)]
+        assert (edges[0], edges[-1]) == want[key] and [piece.key_begin for piece in pieces] == edges[:-1]
+        if len(pieces) == 1:
+            assert pieces[0].partial == -1
+            continue
+        assert (np.diff(edges) > 0).all() and pieces[-1].partial < job.max_partials(lengths)
+        assert [piece.partial - pieces[0].partial for piece in pieces] == list(range(len(pieces)))
+        merges.remove((*key[1:4], pieces[0].partial, len(pieces)))
+    partials = [piece.partial for pieces in items.values() for piece in pieces if piece.partial >= 0]
+    assert not merges and len(set(partials)) == len(partials)
+    return worker_loads(schedule, job)
+
+
+@pytest.mark.parametrize("name", JOBS)
+@settings(max_examples=60)
+@given(
+    pairs=st.lists(
+        st.tuples(st.integers(0, 6) | st.integers(0, 125), st.integers(0, 300) | st.integers(0, 60000)),
+        max_size=REQUESTS,
+    )
+)
+def test_every_key_of_every_tile_is_covered_once_and_evenly(name, pairs):
+    loads = check_schedule(JOBS[name], pairs, 60000)
+    if not JOBS[name].batch_invariant:
+        assert loads.max() <= max(loads.mean(), 4) * 1.04 + 3
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_costs_do_not_overflow_at_the_longest_contexts(name):
+    check_schedule(JOBS[name], [(1, 2**31 - 1)] * 20 + [(2900, 2**31 - 1)], 2**31 - 1)
+
+
+@pytest.mark.parametrize("name", GPU_WORKLOADS)
+def test_no_sm_of_an_h100_has_a_tenth_more_than_the_mean(name):
+    workload = GPU_WORKLOADS[name]
+    assert 1 <= offline.balance(*workload.shapes(), **workload.options) <= 1.10
+
+
+def test_the_replay_sees_an_idle_gpu():
+    tiny = dataclasses.replace(GPU_WORKLOADS["decode"], groups=((1, 1, 16),))
+    assert offline.balance(*tiny.shapes()) == pytest.approx(264 / 8)

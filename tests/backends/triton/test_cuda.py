@@ -1,0 +1,78 @@
+"""The kernels as machine code, and the arguments with which jaxlib would launch them."""
+
+import dataclasses
+import functools
+import re
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from jaxlib import gpu_triton
+
+from jaxattn import offline
+from jaxattn.backends.triton import cuda
+from jaxattn.offline.machine_code import assemble
+from jaxattn.offline.workloads import GPU_WORKLOADS
+from tests.cases import F32
+
+floor = functools.partial(pytest.param, marks=pytest.mark.floor)
+
+
+def launches(arch, workload):
+    """What tracing one step launches, as (launch, binary, jaxlib's parameters)."""
+    seen = []
+    real_run, real_call = cuda.run, gpu_triton.TritonKernelCall
+
+    def run(launch, gpu):
+        with mock.patch.object(gpu_triton, "TritonKernelCall", side_effect=real_call) as call:
+            results = real_run(launch, gpu)
+        seen.append((launch, cuda.compile_launch(launch, gpu), call.call_args.args[-1]))
+        return results
+
+    shapes = workload.shapes()
+    jax.clear_caches()
+    with jax.default_device(offline.describe_gpu(arch)), mock.patch.object(cuda, "run", run):
+        jax.eval_shape(workload.step, *shapes)
+    assert seen
+    return seen
+
+
+@pytest.mark.parametrize("arch", [floor("sm_80"), "sm_89", floor("sm_90"), "sm_100", "sm_120"])
+def test_workloads_compile_without_spills_to_tensor_cores_and_wide_loads(arch):
+    binaries = {binary for workload in GPU_WORKLOADS.values() for _, binary, _ in launches(arch, workload)}
+    assert {binary.name for binary in binaries} == {"write_kernel", "attention_kernel", "merge_kernel"}
+    for binary in binaries:
+        kernel = assemble(binary.name, binary.ptx, binary.num_warps, binary.shared_bytes)
+        assert (kernel.spill_bytes, kernel.warnings) == (0, ()) and kernel.wide_loads, kernel
+        if binary.name == "attention_kernel":
+            assert kernel.tensor_core_instructions and kernel.main_loop["LDGSTS"], kernel
+            assert "LDG" not in kernel.main_loop, "a load in the main loop is not pipelined"
+
+
+@pytest.mark.floor
+def test_jaxlib_passes_the_parameters_that_the_ptx_declares():
+    for launch, binary, parameters in launches("sm_90", GPU_WORKLOADS["mixed"]):
+        entry = re.search(r"\.entry \w+\((.*?)\)", binary.ptx, re.DOTALL)[1]
+        declared = [int(bits) for bits in re.findall(r"\.param \.[ubs](\d+)", entry)]
+        passed = [64] * len(launch.pointers) + [8 * x.itemsize for x in launch.scalars.values()]
+        assert len(parameters) == len(passed)
+        assert declared == [*passed, 64, 64], "Triton's calling convention has changed"
+        # jaxlib takes its pointers from the operands and then the results.
+        assert [*launch.operands, *launch.results][: len(launch.pointers)] == list(launch.pointers)
+
+
+@pytest.mark.parametrize(
+    ("arch", "changes"),
+    [
+        floor("sm_89", {"head_dim": 256, "dtype": F32, "num_heads": 512}),
+        ("sm_80", {"head_dim": 72, "page_size": 3, "fp8": True, "dtype": np.float16}),
+    ],
+)
+def test_unusual_shapes_with_every_option_compile_and_fit(arch, changes):
+    workload = dataclasses.replace(GPU_WORKLOADS["mixed"], **changes)
+    per_head = np.ones(workload.num_heads)
+    options = {"soft_cap": 30.0, "window": (99, 9), "alibi_slopes": per_head, "sinks": per_head, "return_lse": True}
+    with mock.patch.object(type(workload), "options", options | {"q_scale": 2.0, "causal": False}):
+        for _, binary, _ in launches(arch, workload):
+            assert assemble(binary.name, binary.ptx, binary.num_warps, binary.shared_bytes).registers <= 255

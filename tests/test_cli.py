@@ -1,0 +1,106 @@
+"""The command, on a real model. The first run downloads it."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from jaxattn.cli import DEFAULT_MODEL, main
+from jaxattn.models.checkpoint import Checkpoint
+from tests.models.tiny import save_tiny
+
+PROMPTS = [
+    "Hi",
+    "The capital of France is",
+    "def fibonacci(n):\n    ",
+    "Übersetze ins Englische: „Grüße aus Köln“ 🙂",
+    "Count on: " + ", ".join(map(str, range(1, 45))) + ",",
+    "A paged cache stores keys and values in blocks, so that requests of any length can share one pool. " * 14,
+    "Q: What is 12 times 12?\nA:",
+    "<|im_start|>user\nSay yes.<|im_end|>\n<|im_start|>assistant\n",
+]
+
+
+@pytest.fixture(scope="module")
+def greedy():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+
+    def generate(prompt, count, chat=False):
+        if chat:
+            message = [{"role": "user", "content": prompt}]
+            inputs = tokenizer.apply_chat_template(message, add_generation_prompt=True, return_tensors="pt")
+        else:
+            inputs = tokenizer(prompt, return_tensors="pt")
+        ids = model.generate(**inputs, do_sample=False, max_new_tokens=count)[0, inputs["input_ids"].shape[1] :]
+        return {"prompt": prompt, "token_ids": ids.tolist(), "text": tokenizer.decode(ids, skip_special_tokens=True)}
+
+    return generate
+
+
+@pytest.mark.xdist_group("model")
+@pytest.mark.parametrize(
+    ("name", "prompts", "count", "chat"),
+    [("xla", PROMPTS, 16, False), ("xla", ["Name a planet."], 8, True), ("triton-interpret", PROMPTS[1:2], 3, False)],
+    ids=["xla", "chat", "triton-interpret"],
+)
+def test_float32_tokens_equal_those_of_transformers(greedy, capsys, name, prompts, count, chat):
+    flags = ["--json", "--dtype", "float32", "--backend", name, "--max-new-tokens", str(count)] + ["--chat"] * chat
+    assert main(["generate", *flags, *prompts]) == 0
+    out, err = capsys.readouterr()
+    assert [json.loads(line) for line in out.splitlines()] == [greedy(prompt, count, chat) for prompt in prompts]
+    assert re.fullmatch(rf"Backend {name} on cpu: \d+ new tokens in .* tokens/s", err.splitlines()[-1])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save_tiny(tmp_path, vocab_size=49152, hidden_size=16)
+    shutil.copy(Checkpoint(DEFAULT_MODEL).require("tokenizer.json"), tmp_path)
+    return tmp_path
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+def test_a_local_folder_in_bfloat16(folder, capsys):
+    assert main(["generate", "--model", str(folder), "--dtype", "bfloat16", "--max-new-tokens", "2", "one"]) == 0
+    out, err = capsys.readouterr()
+    assert out.startswith("> one\n") and "in bfloat16" in err and "2 new tokens" in err
+
+
+@pytest.mark.parametrize(
+    ("damage", "arguments", "message"),
+    [
+        (shutil.rmtree, ["hi"], "is not a folder"),
+        (lambda f: (f / "config.json").unlink(), ["hi"], "has no config.json"),
+        (lambda f: (f / "config.json").write_text("{"), ["hi"], "is not valid JSON"),
+        (lambda f: edit_config(f, model_type="t5"), ["hi"], "unsupported architecture 't5'"),
+        (lambda f: edit_config(f, num_hidden_layers=3), ["hi"], "has no tensor model.layers.2"),
+        (lambda f: edit_config(f, intermediate_size=8), ["hi"], "but config.json implies"),
+        (lambda f: min(f.glob("*.safetensors")).write_bytes(b"cut short"), ["hi"], "is damaged"),
+        (lambda f: (f / "tokenizer.json").write_text("[]"), ["hi"], "is damaged"),
+        (None, ["hi", "word " * 500], "prompt 2 does not fit: it has 501 tokens and may get 64 more"),
+        (None, ["hi", ""], "prompt 2 is empty"),
+        (None, ["caf\udce9"], "not valid UTF-8"),
+        (None, ["--chat", "hi"], "has no chat template"),
+        (None, ["--backend", "triton", "hi"], "needs an NVIDIA GPU"),
+    ],
+)
+def test_errors_are_one_line(folder, capsys, damage, arguments, message):
+    if damage:
+        damage(folder)
+    capsys.readouterr()
+    assert main(["generate", "--model", str(folder), *arguments]) == 1
+    out, err = capsys.readouterr()
+    assert not out and err.count("\n") == 1 and message in err
+
+
+def test_report(capsys):
+    assert main(["report", "--workload", "long"]) == 0
+    out = capsys.readouterr().out
+    assert "536,870,920 updated in place, all in CUDA graphs" in out
+    assert re.findall(r"^  (\w+)_kernel +\d+ +\d+ +0 ", out, re.MULTILINE) == ["write", "attention", "merge"]
