@@ -16,8 +16,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-# Seconds. They add up to less than 8 minutes.
-TIME_LIMITS = {"launch": 50, "conformance": 180, "timings": 125, "sweep": 115}
+# Seconds. They add up to less than 8 minutes, and what a stage leaves over passes to the next.
+TIME_LIMITS = {"launch": 90, "conformance": 190, "timings": 105, "sweep": 85}
+_GRACE = 4
 _DRY_RUN_SLOWDOWN = 4
 
 
@@ -36,6 +37,8 @@ def run_limited(command: list[str], seconds: float, log: Path, environment: dict
         try:
             return "failed" if child.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:
+            os.killpg(child.pid, signal.SIGINT)  # pytest then reports what it has
+            time.sleep(_GRACE)
             return "timed out"
         finally:
             with contextlib.suppress(ProcessLookupError):
@@ -59,11 +62,12 @@ def main() -> int:
     out.mkdir(parents=True, exist_ok=True)
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONUNBUFFERED": "1"}
     environment |= {"JAX_PLATFORMS": "cpu"} if args.dry_run else {}
-    failed = []
+    failed, deadline = [], time.monotonic()
     for stage in args.stages:
         command = [sys.executable, "-m", "benchmarks.gpu_check", "--child", "--out", str(out), "--stages", stage]
-        limit, start = TIME_LIMITS[stage] * (_DRY_RUN_SLOWDOWN if args.dry_run else 1), time.monotonic()
-        status = run_limited(command + ["--dry-run"] * args.dry_run, limit, out / "log.txt", environment)
+        deadline += TIME_LIMITS[stage] * (_DRY_RUN_SLOWDOWN if args.dry_run else 1)
+        start = time.monotonic()
+        status = run_limited(command + ["--dry-run"] * args.dry_run, deadline - start, out / "log.txt", environment)
         record(out, stage, dry_run=args.dry_run, status=status, seconds=round(time.monotonic() - start, 1))
         if status != "passed":
             failed.append(stage)

@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -51,6 +51,10 @@ class Run:
     def backend(self) -> str:
         return "triton-interpret" if self.dry else "triton"
 
+    @property
+    def layers(self) -> int:
+        return 2 if self.dry else 32
+
     def record(self, **result: Any) -> None:
         record(self.out, self.stage, dry_run=self.dry, **result)
 
@@ -63,7 +67,7 @@ class Run:
 
     def microseconds(self, calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
         """Per call. Several are queued before each wait, so that the GPU does not idle between launches."""
-        repeats, rounds = (1, 1) if self.dry else (10, 5)
+        repeats, rounds = (1, 1) if self.dry else (4, 5)
 
         def repeated(call: Callable[[], Any]) -> None:
             for _ in range(repeats):
@@ -94,46 +98,51 @@ def conformance(run: Run) -> None:
     report, workers = run.out / "conformance.xml", max(2, min(14, (os.cpu_count() or 1) - 2))
     command = [sys.executable, "-m", "pytest", "tests/test_conformance.py", "--backends", run.backend, "-v"]
     command += ["--tb=short", f"-n{workers}", "--dist=loadgroup", f"--junitxml={report}"]
-    done = subprocess.run(command + ["-k", "mixed_batch or worked_examples"] * run.dry)
+    done = subprocess.run(command + ["-k", "mixed_batch or fp8_worked"] * run.dry)
     (suite,) = ElementTree.parse(report).getroot()
     run.record(**{name: int(suite.attrib[name]) for name in ("tests", "failures", "errors", "skipped")})
     sys.exit(done.returncode)
 
 
-def _layers(workload: Workload, backend: str, count: int, q: jax.Array, cache: ja.KVCache, batch: ja.Batch) -> list:
-    """`count` attention calls that share a schedule, as a model's layers do. The barriers keep them apart."""
+def _repeat(attend: Callable[[jax.Array], jax.Array], count: int, q: jax.Array) -> list[jax.Array]:
+    """`count` calls in a row, as a model's layers make. The barriers keep XLA from merging them."""
     outs: list[jax.Array] = []
     for _ in range(count):
-        outs.append(ja.paged_attention(q, cache, batch, backend=backend, **workload.options))
-        q, outs = jax.lax.optimization_barrier((q, outs))
+        q, outs = jax.lax.optimization_barrier((q, [*outs, attend(q)]))
     return outs
 
 
+def _step(workload: Workload, backend: str, count: int, q: jax.Array, cache: ja.KVCache, batch: ja.Batch) -> list:
+    return _repeat(lambda q: ja.paged_attention(q, cache, batch, backend=backend, **workload.options), count, q)
+
+
+def _compile(step: Callable[..., list], workload: Workload) -> Any:
+    return jax.jit(step).lower(*workload.shapes()).compile()
+
+
 def timings(run: Run) -> None:
-    """`first_us` is one call with its schedule, and `layer_us` each further call in the same step."""
+    """`layer_us` is one call's share of a step of many layers, schedule included. `alone_us` is a step of one."""
     block = torch.empty(2**10 if run.dry else 2**30, dtype=torch.uint8, device="cpu" if run.dry else "cuda")
     copy_us = run.microseconds({"copy": functools.partial(torch.empty_like(block).copy_, block)})["copy"]
     run.record(copy_gb_per_s=2 * block.nbytes / copy_us / 1e3)
 
-    more = 1 if run.dry else 8
     workloads = {name: run.sized(workload) for name, workload in GPU_WORKLOADS.items()}
-
-    def compile_layers(workload: Workload, count: int) -> Any:
-        return jax.jit(functools.partial(_layers, workload, run.backend, count)).lower(*workload.shapes()).compile()
-
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        started = {name: [pool.submit(compile_layers, w, n) for n in (1, 1 + more)] for name, w in workloads.items()}
+        programs = {
+            name: [pool.submit(_compile, functools.partial(_step, w, run.backend, n), w) for n in (1, run.layers)]
+            for name, w in workloads.items()
+        }
     for name, workload in workloads.items():
         arguments = jax.block_until_ready(workload.arguments())
-        one, many = (functools.partial(program.result(), *arguments) for program in started[name])
+        one, many = (functools.partial(program.result(), *arguments) for program in programs[name])
         baseline = gather_and_sdpa(workload, *arguments)
         difference = check_agreement(many()[-1], baseline())
         us = run.microseconds({"one": one, "many": many, "torch": baseline})
-        layer_us = (us["many"] - us["one"]) / more
+        layer_us = us["many"] / run.layers
         run.record(
             workload=name,
-            first_us=us["one"],
             layer_us=layer_us,
+            alone_us=us["one"],
             torch_us=us["torch"],
             speed_up=us["torch"] / layer_us,
             kv_gb_per_s=workload.kv_bytes / layer_us / 1e3,
@@ -142,24 +151,35 @@ def timings(run: Run) -> None:
         )
 
 
+def _step_on(backend: TritonBackend, workload: Workload, count: int, *arguments: Any) -> list:
+    problem = paged_problem(*arguments, **workload.options)
+    plan = backend.plan(problem)
+    return _repeat(lambda q: backend.attend(plan, dataclasses.replace(problem, q=q))[0], count, problem.q)
+
+
 def sweep(run: Run) -> None:
-    """Each rival tile beside the default, without the schedule."""
+    """Each rival tile beside the default, timed as `layer_us` is."""
     gpu = current_target().gpu
     default = TritonBackend(gpu) if gpu else TritonBackend.interpreted()
-    for (name, kind), tiles in SWEEPS.items():
+    programs: dict[str, dict[Tile | None, Future]] = {}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for (name, kind), rivals in SWEEPS.items():
+            workload, programs[name] = run.sized(GPU_WORKLOADS[name]), {}
+            for tile in None, *(Tile(*values) for values in rivals[: 1 if run.dry else None]):
+                changes: dict[str, Any] = {kind: tile}
+                step = functools.partial(_step_on, dataclasses.replace(default, **changes), workload, run.layers)
+                programs[name][tile] = pool.submit(_compile, step, workload)
+    for name, by_tile in programs.items():
         workload = run.sized(GPU_WORKLOADS[name])
         arguments = jax.block_until_ready(workload.arguments())
-        want, problem = gather_and_sdpa(workload, *arguments)(), paged_problem(*arguments, **workload.options)
-        usual = functools.partial(default.attend, default.plan(problem), problem)
-        for tile in (Tile(*values) for values in tiles[: 1 if run.dry else None]):
-            backend = (
-                dataclasses.replace(default, wide=tile) if kind == "wide" else dataclasses.replace(default, narrow=tile)
-            )
-            call = functools.partial(backend.attend, backend.plan(problem), problem)
-            try:
-                check_agreement(call()[0], want)
-            except NotImplementedError as error:
-                run.record(workload=name, tile=dataclasses.asdict(tile), declined=str(error))
+        want, usual = gather_and_sdpa(workload, *arguments)(), functools.partial(by_tile.pop(None).result(), *arguments)
+        for tile, program in by_tile.items():
+            if isinstance(program.exception(), NotImplementedError):  # it does not fit this GPU
+                run.record(workload=name, tile=str(tile), declined=str(program.exception()))
                 continue
+            call = functools.partial(program.result(), *arguments)
+            check_agreement(call()[-1], want)
             us = run.microseconds({"default": usual, "tile": call})
-            run.record(workload=name, tile=dataclasses.asdict(tile), us=us["tile"], speed_up=us["default"] / us["tile"])
+            run.record(
+                workload=name, tile=str(tile), layer_us=us["tile"] / run.layers, speed_up=us["default"] / us["tile"]
+            )

@@ -3,17 +3,30 @@
 import jax
 import jax.numpy as jnp
 
+# On a GPU, one reduction over all pairs is one launch, where a scan or a search is several.
 _MAX_COMPARISONS = 1 << 22
 
 
 def offsets(counts: jax.Array) -> jax.Array:
     """`[0, c0, c0 + c1, ...]`."""
-    return jnp.cumsum(jnp.pad(counts.astype(jnp.int32), (1, 0)), dtype=jnp.int32)
+    padded = jnp.pad(counts.astype(jnp.int32), (1, 0))
+    if padded.size**2 > _MAX_COMPARISONS:
+        return jnp.cumsum(padded, dtype=jnp.int32)
+    return _up_to_each(padded).sum(axis=1, dtype=jnp.int32)
+
+
+def running_maximum(values: jax.Array) -> jax.Array:
+    """Of values that are not negative."""
+    return jax.lax.cummax(values) if values.size**2 > _MAX_COMPARISONS else _up_to_each(values).max(axis=1)
+
+
+def _up_to_each(values: jax.Array) -> jax.Array:
+    return jnp.where(jnp.tri(values.size, dtype=bool), values[None], 0)
 
 
 def count_up_to(ends: jax.Array, places: jax.Array) -> jax.Array:
     """How many of the sorted `ends` are at most each of `places`."""
-    # Comparing all pairs is one launch. Neither method is a loop, which a CUDA graph could not hold.
+    # Neither method is a loop, which a CUDA graph could not hold.
     method = "compare_all" if ends.size * places.size <= _MAX_COMPARISONS else "scan_unrolled"
     return jnp.searchsorted(ends, places, side="right", method=method).astype(jnp.int32)
 

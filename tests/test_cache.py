@@ -121,7 +121,7 @@ def test_a_traced_int64_slot_does_not_wrap_round():
         (lambda: ja.KVCache.wrap(POOL), ValueError, r"data must have shape \[page, 2, token, head, dim\]"),
         (lambda: ja.KVCache.wrap(POOL, kv_axis=None), TypeError, "pair"),
         (lambda: ja.KVCache.wrap((POOL[0, 0], POOL[0, 1, :1])), ValueError, "k and v must be alike"),
-        (lambda: wrap(POOL.astype(np.uint8)), ValueError, "dtype must name its format"),
+        (lambda: wrap(np.zeros(POOL.shape, np.uint8)), ValueError, "dtype must name its format"),
         (lambda: wrap(POOL.astype(np.float64)), TypeError, "got float64"),
         (lambda: wrap(POOL, dtype=E4M3), ValueError, "does not convert"),
         (lambda: jax.jit(ja.KVCache.wrap)(POOL[0].swapaxes(0, 1).astype(E4M3)), TypeError, "pass it as uint8"),

@@ -35,6 +35,58 @@ OPTIONS = {
 }
 
 
+# The slowest tests come first, so that parallel workers finish together.
+@st.composite
+def random_calls(draw):
+    kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 3, 4, 7, 16]))
+    dtype = draw(st.sampled_from([F32, BF16, F16]))
+    layout, kv_axis = draw(st.sampled_from(LAYOUTS))
+    distance = st.none() | st.integers(0, 200)
+    case = Case(
+        draw(st.lists(st.tuples(st.sampled_from([1, 1, 2, 5, 33, 0]), st.integers(0, 400)), min_size=1, max_size=5)),
+        heads=kv_heads * group,
+        kv_heads=kv_heads,
+        dim=8 * draw(st.integers(2, 10)),
+        page=draw(st.sampled_from([1, 3, 8, 16, 64, 200])),
+        dtype=dtype,
+        kv_dtype=draw(st.sampled_from([dtype, dtype, E4M3, E5M2])),
+        layout=layout,
+        kv_axis=kv_axis,
+        k_scale=draw(st.floats(0.25, 4)),
+        v_scale=draw(st.floats(0.25, 4)),
+        tokens=170,
+        seed=draw(st.integers(0, 99)),
+    )
+    per_head = st.lists(st.floats(0, 0.5), min_size=case.heads, max_size=case.heads).map(np.array)
+    optional = {
+        "causal": st.booleans(),
+        "window": st.tuples(distance, distance),
+        "soft_cap": st.floats(0.5, 50),
+        "alibi_slopes": per_head,
+        "sinks": per_head,
+        "batch_invariant": st.booleans(),
+    }
+    return case, draw(st.fixed_dictionaries({}, optional=optional)), draw(st.sampled_from([Case.paged, Case.varlen]))
+
+
+@pytest.mark.parametrize("part", range(3))
+def test_random_shapes_and_options(backend, part):
+    @seed(part)
+    @settings(max_examples=6)
+    @given(random_calls())
+    def check(call):
+        case, options, run = call
+        case.verify(run(case, backend, **options), **options)
+
+    check()
+
+
+@settings(max_examples=25)
+@given(lengths=st.lists(st.tuples(st.integers(0, 30), st.integers(0, 900)), min_size=4, max_size=4))
+def test_random_lengths_in_one_shape(backend, lengths):
+    Case(lengths, tokens=120, max_pages=57, num_pages=240, **SMALL).check(backend, window=(500, None))
+
+
 @pytest.mark.floor
 def test_mixed_batch(backend):
     Case(MIXED, tokens=125).check(backend)
@@ -374,54 +426,3 @@ def test_every_fp8_byte_is_read_exactly(backend, dtype):
     q = np.zeros(v.shape, F32)
     out = ja.varlen_attention(q, q.astype(dtype), v, [0, 1], [0, 1], backend=backend)
     np.testing.assert_array_equal(out, v.astype(F32))
-
-
-@st.composite
-def random_calls(draw):
-    kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 3, 4, 7, 16]))
-    dtype = draw(st.sampled_from([F32, BF16, F16]))
-    layout, kv_axis = draw(st.sampled_from(LAYOUTS))
-    distance = st.none() | st.integers(0, 200)
-    case = Case(
-        draw(st.lists(st.tuples(st.sampled_from([1, 1, 2, 5, 33, 0]), st.integers(0, 400)), min_size=1, max_size=5)),
-        heads=kv_heads * group,
-        kv_heads=kv_heads,
-        dim=8 * draw(st.integers(2, 10)),
-        page=draw(st.sampled_from([1, 3, 8, 16, 64, 200])),
-        dtype=dtype,
-        kv_dtype=draw(st.sampled_from([dtype, dtype, E4M3, E5M2])),
-        layout=layout,
-        kv_axis=kv_axis,
-        k_scale=draw(st.floats(0.25, 4)),
-        v_scale=draw(st.floats(0.25, 4)),
-        tokens=170,
-        seed=draw(st.integers(0, 99)),
-    )
-    per_head = st.lists(st.floats(0, 0.5), min_size=case.heads, max_size=case.heads).map(np.array)
-    optional = {
-        "causal": st.booleans(),
-        "window": st.tuples(distance, distance),
-        "soft_cap": st.floats(0.5, 50),
-        "alibi_slopes": per_head,
-        "sinks": per_head,
-        "batch_invariant": st.booleans(),
-    }
-    return case, draw(st.fixed_dictionaries({}, optional=optional)), draw(st.sampled_from([Case.paged, Case.varlen]))
-
-
-@pytest.mark.parametrize("part", range(3))
-def test_random_shapes_and_options(backend, part):
-    @seed(part)
-    @settings(max_examples=6)
-    @given(random_calls())
-    def check(call):
-        case, options, run = call
-        case.verify(run(case, backend, **options), **options)
-
-    check()
-
-
-@settings(max_examples=25)
-@given(lengths=st.lists(st.tuples(st.integers(0, 30), st.integers(0, 900)), min_size=4, max_size=4))
-def test_random_lengths_in_one_shape(backend, lengths):
-    Case(lengths, tokens=120, max_pages=57, num_pages=240, **SMALL).check(backend, window=(500, None))

@@ -5,11 +5,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxattn.options import Options, Window, static_field
 from jaxattn.pool import Pool, PoolData
 from jaxattn.quant import fp8
+from jaxattn.ragged import running_maximum
 
 
 @jax.tree_util.register_dataclass
@@ -49,7 +49,7 @@ class Lengths:
 
     def spans(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Each request's first query row, query length and key length, forced into range whatever was passed."""
-        starts = lax.cummax(jnp.clip(self.query_start_loc, 0, self.num_tokens))
+        starts = running_maximum(jnp.clip(self.query_start_loc, 0, self.num_tokens))
         key_lens = self.seq_lens if self.key_start_loc is None else jnp.diff(self.key_start_loc)
         assert key_lens is not None
         return starts[:-1], jnp.diff(starts), jnp.clip(key_lens, 0, self.max_keys)

@@ -88,8 +88,12 @@ class Llama:
             for index, layer in enumerate(self.layers):
                 x, cache = block(x, cache, layer, index)
         else:
-            steps = self.layers, jnp.arange(config.num_layers)
-            (x, cache), _ = lax.scan(lambda carry, step: (block(*carry, *step), None), (x, cache), steps)
+
+            def scan_block(carry: tuple[jax.Array, KVCache, Any], layer: Layer) -> tuple[Any, None]:
+                x, cache, index = carry
+                return (*block(x, cache, layer, index), index + 1), None
+
+            (x, cache, _), _ = lax.scan(scan_block, (x, cache, jnp.int32(0)), self.layers)
         last = self._norm(x[jnp.maximum(batch.query_start_loc[1:] - 1, 0)], self.final_norm)
         return cache, _matmul("th,vh->tv", last, self.embedding if self.head is None else self.head)
 

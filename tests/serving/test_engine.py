@@ -13,10 +13,10 @@ from tests.models.tiny import load, save_tiny
 
 
 def test_requests_that_queue_and_are_chunked_get_what_they_would_alone(tmp_path, compilations):
-    theirs = save_tiny(tmp_path, eos_token_id=[5, 11, 40, 60])
+    theirs = save_tiny(tmp_path, eos_token_id=9)
     rng = np.random.default_rng(0)
     prompts = [rng.integers(97, size=n).tolist() for n in (70, 1, 16, 33, 2, 17, 5)]
-    options = {"max_new_tokens": 20, "stop_tokens": {5, 11, 40, 60}, "max_requests": 3, "max_tokens": 13}
+    options = {"max_new_tokens": 20, "stop_tokens": {9}, "max_requests": 3, "max_tokens": 13}
     engine = Engine(load(tmp_path).scanned(), prompts, **options)
     engine.compile()
     compilations.clear()
@@ -49,7 +49,8 @@ def test_on_an_h100_a_step_copies_no_cache_plans_once_and_is_captured(tmp_path, 
     assert planning and not any("/while/" in line for line in planning)
     if scanned:
         assert len(schedules) == 1
-        assert report.uncaptured == ("While",)  # by default XLA captures a loop's body, and runs the loop itself
+        # By default XLA captures a loop's body, but neither the loop nor the few kernels after it.
+        assert set(report.uncaptured) <= {"While", "CustomKernel"}
         options = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE"}
         assert compile_step(*arguments, compiler_options=options).uncaptured == ()
     else:

@@ -172,7 +172,7 @@ class TritonBackend:
             scalars={"table_width": np.int32(0 if table is None else table.shape[1]), **_pool_scalars(pages)},
             constants={"S": spec},
             num_warps=tile.num_warps,
-            num_stages=tile.num_stages,
+            num_stages=(tile.num_stages + 1) // 2 if table is None else tile.num_stages,  # see tiles._STAGES
         )
 
     def _merge_launch(

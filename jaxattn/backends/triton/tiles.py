@@ -22,6 +22,7 @@ class Tile:
 
 # A key's address depends on a load from the block table, so Triton spends half of the stages on page ids. Five stages
 # keep two blocks of K and V in shared memory, and three where the matrix instruction reads them from there.
+# Without a table, three stages do the same.
 _STAGES = 5
 
 

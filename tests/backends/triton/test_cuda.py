@@ -10,17 +10,19 @@ import numpy as np
 import pytest
 from jaxlib import gpu_triton
 
+import jaxattn as ja
 from jaxattn import offline
 from jaxattn.backends.triton import cuda
 from jaxattn.offline.machine_code import assemble
 from jaxattn.offline.workloads import GPU_WORKLOADS
-from tests.cases import F32
+from tests.cases import BF16, F32
 
+MIXED = GPU_WORKLOADS["mixed"]
 floor = functools.partial(pytest.param, marks=pytest.mark.floor)
 
 
-def launches(arch, workload):
-    """What tracing one step launches, as (launch, binary, jaxlib's parameters)."""
+def launches(arch, step, *shapes):
+    """What tracing a step launches, as (launch, binary, jaxlib's parameters)."""
     seen = []
     real_run, real_call = cuda.run, gpu_triton.TritonKernelCall
 
@@ -30,17 +32,20 @@ def launches(arch, workload):
         seen.append((launch, cuda.compile_launch(launch, gpu), call.call_args.args[-1]))
         return results
 
-    shapes = workload.shapes()
     jax.clear_caches()
     with jax.default_device(offline.describe_gpu(arch)), mock.patch.object(cuda, "run", run):
-        jax.eval_shape(workload.step, *shapes)
+        jax.eval_shape(step, *shapes)
     assert seen
     return seen
 
 
 @pytest.mark.parametrize("arch", [floor("sm_80"), "sm_89", floor("sm_90"), "sm_100", "sm_120"])
 def test_workloads_compile_without_spills_to_tensor_cores_and_wide_loads(arch):
-    binaries = {binary for workload in GPU_WORKLOADS.values() for _, binary, _ in launches(arch, workload)}
+    binaries = {binary for w in GPU_WORKLOADS.values() for _, binary, _ in launches(arch, w.step, *w.shapes())}
+    paged = max(binary.shared_bytes for binary in binaries)
+    q, k, starts = np.zeros((256, 32, 128), BF16), np.zeros((256, 8, 128), BF16), np.zeros(3, np.int32)
+    binaries |= {binary for _, binary, _ in launches(arch, ja.varlen_attention, q, k, k, starts, starts)}
+    assert max(binary.shared_bytes for binary in binaries) == paged, "unpaged keys got a deeper pipeline"
     assert {binary.name for binary in binaries} == {"write_kernel", "attention_kernel", "merge_kernel"}
     for binary in binaries:
         kernel = assemble(binary.name, binary.ptx, binary.num_warps, binary.shared_bytes)
@@ -52,7 +57,7 @@ def test_workloads_compile_without_spills_to_tensor_cores_and_wide_loads(arch):
 
 @pytest.mark.floor
 def test_jaxlib_passes_the_parameters_that_the_ptx_declares():
-    for launch, binary, parameters in launches("sm_90", GPU_WORKLOADS["mixed"]):
+    for launch, binary, parameters in launches("sm_90", MIXED.step, *MIXED.shapes()):
         entry = re.search(r"\.entry \w+\((.*?)\)", binary.ptx, re.DOTALL)[1]
         declared = [int(bits) for bits in re.findall(r"\.param \.[ubs](\d+)", entry)]
         passed = [64] * len(launch.pointers) + [8 * x.itemsize for x in launch.scalars.values()]
@@ -70,9 +75,9 @@ def test_jaxlib_passes_the_parameters_that_the_ptx_declares():
     ],
 )
 def test_unusual_shapes_with_every_option_compile_and_fit(arch, changes):
-    workload = dataclasses.replace(GPU_WORKLOADS["mixed"], **changes)
+    workload = dataclasses.replace(MIXED, **changes)
     per_head = np.ones(workload.num_heads)
     options = {"soft_cap": 30.0, "window": (99, 9), "alibi_slopes": per_head, "sinks": per_head, "return_lse": True}
     with mock.patch.object(type(workload), "options", options | {"q_scale": 2.0, "causal": False}):
-        for _, binary, _ in launches(arch, workload):
+        for _, binary, _ in launches(arch, workload.step, *workload.shapes()):
             assert assemble(binary.name, binary.ptx, binary.num_warps, binary.shared_bytes).registers <= 255

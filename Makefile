@@ -1,0 +1,60 @@
+# Each target installs what it needs. .venv holds the current versions, and .venv-floor the oldest supported ones.
+
+VENV := .venv
+FLOOR := .venv-floor
+UV := $(VENV)/bin/uv
+PYTEST := -m pytest -n 2 --dist loadgroup
+
+# Trust the system's certificates, as pip does.
+export UV_SYSTEM_CERTS ?= 1
+
+.PHONY: setup demo test lint test-floor test-install dry-run bench clean
+
+setup: $(VENV)/.all
+
+demo: $(VENV)/.models
+	$(VENV)/bin/jaxattn generate --chat --max-new-tokens 48 \
+		"What is the capital of France?" "Explain gravity in one sentence." "Write a Python function that adds two numbers."
+
+test: $(VENV)/.all
+	$(VENV)/bin/python $(PYTEST)
+
+lint: $(VENV)/.all
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+test-floor: $(FLOOR)/.all
+	$(FLOOR)/bin/python $(PYTEST) -m floor --ignore tests/models --ignore tests/serving --ignore tests/test_cli.py
+
+dry-run: $(FLOOR)/.all
+	$(FLOOR)/bin/python -m benchmarks.gpu_check --dry-run --out build/dry-run
+
+test-install: $(UV)
+	.ci/check-install
+
+bench: $(VENV)/.all
+	$(VENV)/bin/python -m benchmarks.cpu
+
+clean:
+	rm -rf $(VENV) $(FLOOR) build dist *.egg-info
+
+$(UV):
+	.ci/make-venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet uv
+
+# On a machine with an NVIDIA GPU, the demo needs the GPU kernels too.
+$(VENV)/.models: pyproject.toml requirements/current.txt | $(UV)
+	$(UV) pip install -q -p $(VENV) -c requirements/current.txt -e ".[models$(if $(wildcard /dev/nvidiactl),$(comma)cuda)]"
+	touch $@
+
+$(VENV)/.all: pyproject.toml requirements/current.txt | $(UV)
+	$(UV) pip install -q -p $(VENV) -c requirements/current.txt -e ".[cuda,torch,models,dev]"
+	touch $@ $(VENV)/.models
+
+$(FLOOR)/.all: pyproject.toml requirements/floor.txt | $(UV)
+	test -d $(FLOOR) || $(UV) venv -q -p $(VENV)/bin/python $(FLOOR)
+	$(UV) pip install -q -p $(FLOOR) -c requirements/floor.txt -e ".[cuda,torch]" hypothesis pytest pytest-xdist
+	touch $@
+
+comma := ,
