@@ -4,11 +4,12 @@ VENV := .venv
 FLOOR := .venv-floor
 UV := $(VENV)/bin/uv
 PYTEST := -m pytest -n 2 --dist loadgroup
+comma := ,
 
 # Trust the system's certificates, as pip does.
 export UV_SYSTEM_CERTS ?= 1
 
-.PHONY: setup demo test lint test-floor test-install dry-run bench clean
+.PHONY: setup demo test test-gpu-code lint test-floor test-install dry-run bench clean
 
 setup: $(VENV)/.all
 
@@ -17,7 +18,10 @@ demo: $(VENV)/.models
 		"What is the capital of France?" "Explain gravity in one sentence." "Write a Python function that adds two numbers."
 
 test: $(VENV)/.all
-	$(VENV)/bin/python $(PYTEST)
+	$(VENV)/bin/python $(PYTEST) -m "not machine_code"
+
+test-gpu-code: $(VENV)/.all
+	$(VENV)/bin/python $(PYTEST) -m machine_code
 
 lint: $(VENV)/.all
 	$(VENV)/bin/ruff check .
@@ -56,5 +60,3 @@ $(FLOOR)/.all: pyproject.toml requirements/floor.txt | $(UV)
 	test -d $(FLOOR) || $(UV) venv -q -p $(VENV)/bin/python $(FLOOR)
 	$(UV) pip install -q -p $(FLOOR) -c requirements/floor.txt -e ".[cuda,torch]" hypothesis pytest pytest-xdist
 	touch $@
-
-comma := ,

@@ -80,6 +80,10 @@ class Batch:
                 "query_lens, seq_lens and block_table must have one entry per request; "
                 f"got {len(query_lens)}, {len(seq_lens)} and {len(table)}"
             )
+        if isinstance(query_lens, np.ndarray) and (query_lens < 0).any():
+            raise ValueError(
+                f"request {query_lens.argmin()}: query_lens is {query_lens.min()}, but must not be negative"
+            )
         rows = _spare("max_requests", max_requests, table.shape[0])
         columns = _spare("max_pages", max_pages, table.shape[1])
         xp = jnp if checks.is_traced(query_lens, seq_lens, table) else np  # NumPy compiles nothing per shape

@@ -239,6 +239,11 @@ def _beside[T](data: PoolData, values: T) -> T:
     array = halves(data)[0]
     if not isinstance(array, jax.Array):
         return jax.device_put(values, jax.local_devices(backend="cpu")[0])
+    if "pinned_host" in str(array.sharding.memory_kind):
+        raise NotImplementedError(
+            "swap_pages cannot index pinned_host memory; keep a host cache on the CPU device instead, "
+            'with jax.device_put(cache, jax.devices("cpu")[0])'
+        )
     return jax.device_put(values, array.sharding) if len(array.devices()) == 1 else values
 
 

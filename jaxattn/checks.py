@@ -83,6 +83,8 @@ def tensor(name: str, value: Any, axes: str, dtypes: Collection[np.dtype]) -> ja
 
 def indices(name: str, value: Indices, ndim: int) -> jax.Array:
     """An int32 array. Wider integers are accepted, and never wrap round to a valid index."""
+    if isinstance(value, jax.ShapeDtypeStruct) and (value.dtype, value.ndim) == (np.int32, ndim):
+        return value  # for compiling ahead of time
     return _as(narrowable(name, value, ndim), np.int32)
 
 
@@ -121,6 +123,11 @@ def floats(
         if not (np.isfinite(known) | (logits & (known < 0))).all() or (positive and (known <= 0).any()):
             raise ValueError(f"{name} must be {'positive and ' * positive}finite in float32, got {value!r}")
     return _as(array, np.float32)
+
+
+def numpy_rules[F: Callable[..., Any]](fn: F) -> F:
+    """Trace `fn` with NumPy's promotion of ranks and dtypes, even if the caller has made JAX stricter."""
+    return jax.numpy_rank_promotion("allow")(jax.numpy_dtype_promotion("standard")(fn))
 
 
 def checking() -> bool:

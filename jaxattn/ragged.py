@@ -27,7 +27,7 @@ def _up_to_each(values: jax.Array) -> jax.Array:
 def count_up_to(ends: jax.Array, places: jax.Array) -> jax.Array:
     """How many of the sorted `ends` are at most each of `places`."""
     # Neither method is a loop, which a CUDA graph could not hold.
-    method = "compare_all" if ends.size * places.size <= _MAX_COMPARISONS else "scan_unrolled"
+    method = "compare_all" if ends.size * jnp.size(places) <= _MAX_COMPARISONS else "scan_unrolled"
     return jnp.searchsorted(ends, places, side="right", method=method).astype(jnp.int32)
 
 

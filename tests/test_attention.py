@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec
 
 import jaxattn as ja
 from tests.cases import E4M3, F32, Case, assert_close
@@ -72,16 +73,28 @@ def test_vmap(backend):
         assert_close(out, CASE.expected(scale=scale)[0], 1e-5)
 
 
-@pytest.mark.parametrize(
-    "mode", [jax.enable_x64, lambda: jax.numpy_rank_promotion("raise")], ids=["x64", "no rank promotion"]
-)
-def test_other_jax_modes(backend, mode):
-    with mode():
-        case = Case([(1, 700), (30, 40)], heads=4, dim=16, kv_dtype=E4M3)
+def test_shard_map_over_heads(backend):
+    def attend(q, data, batch):
+        return ja.paged_attention(q, ja.KVCache.wrap(data), batch, backend=backend)
+
+    heads, mesh = PartitionSpec(None, "x"), jax.sharding.Mesh(jax.devices(), ("x",))
+    specs = heads, PartitionSpec(None, None, None, "x"), PartitionSpec()
+    sharded = jax.jit(jax.shard_map(attend, mesh=mesh, in_specs=specs, out_specs=heads))
+    assert_close(sharded(CASE.q, CASE.cache().data, CASE.batch()), CASE.expected()[0], 1e-5)
+
+
+def test_with_64_bit_types_and_strict_promotion(backend):
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        case = Case([(1, 700), (9, 40)], heads=4, dim=16, kv_dtype=E4M3)
         case.check(backend, window=(2**31 - 2, 2**40), alibi_slopes=np.ones(4) / 64, batch_invariant=True)
-        slots = case.batch().slots(31, 16)
-        k, _ = case.cache().write(case.q[:, :2] * 0, case.q[:, :2], slots, backend=backend).read(slots)
+        slots = ja.Batch.from_csr(case.starts, *case.batch().to_csr(16), 16).slots(10, 16)
+        k, _ = case.cache().write(np.zeros((10, 2, 16), F32), case.q[:, :2], slots, backend=backend).read(slots)
         assert slots.dtype == jnp.int32 and not k.any()
+
+
+def test_with_jit_disabled():
+    with jax.disable_jit():
+        Case([(1, 9)], dim=16).check("xla")
 
 
 def test_importing_loads_neither_torch_nor_triton_and_jax_starts_without_a_driver(monkeypatch):

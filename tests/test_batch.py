@@ -51,6 +51,12 @@ def test_a_batch_keeps_its_values_when_the_host_buffer_is_reused():
     assert not batch.block_table.any()
 
 
+def test_a_batch_of_shapes_compiles_ahead_of_time():
+    batch = ja.Batch(*(jax.ShapeDtypeStruct(shape, np.int32) for shape in ((5,), (4,), (4, 2))))
+    slots = jax.jit(lambda batch: batch.slots(3, 4)).lower(batch).compile()
+    assert slots(ja.Batch(STARTS, LENS, TABLE)).tolist() == [31, 8, 9]
+
+
 BAD_BATCHES = [
     ([0, 2, 1], [1, 1], [[0], [1]], "request 1: query_start_loc goes down from 2 to 1"),
     ([-1, 0, 1], [1, 1], [[0], [1]], "request 0: query_start_loc starts at -1"),
@@ -88,6 +94,7 @@ def test_validate_and_run_time_checks_name_the_request_and_the_value(monkeypatch
         (lambda: ja.Batch([0, 1], [1], [0]), ValueError, "block_table must have 2 dimensions"),
         (lambda: ja.Batch([0, 1, 2], [1, 1], [[0], [1, 2]]), ValueError, "block_table must be a rectangular"),
         (lambda: ja.Batch([0, 1], [1], np.array([[2**32]])), ValueError, "block_table holds 4294967296"),
+        (lambda: ja.Batch.from_lengths([-1], [1], [[0]]), ValueError, "request 0: query_lens is -1"),
         (lambda: ja.Batch.from_lengths([1], [1, 1], [[0]]), ValueError, "one entry per request"),
         (lambda: ja.Batch.from_lengths([1], [1], [[0, 1]], max_pages=1), ValueError, "max_pages must be at least 2"),
         (lambda: ja.Batch.from_csr(STARTS, *CSR, 4, max_pages=1), ValueError, "max_pages must be at least 2"),

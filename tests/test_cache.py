@@ -68,6 +68,12 @@ def test_swap_between_devices_and_layouts(donate):
     assert bits(src.data) == bits(wrap(POOL).data)
 
 
+def test_swap_names_the_remedy_for_pinned_memory():
+    pinned = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
+    with pytest.raises(NotImplementedError, match="on the CPU device instead"):
+        ja.swap_pages(wrap(POOL), jax.device_put(wrap(POOL), pinned), [[0, 1]])
+
+
 def test_swap_from_and_to_numpy():
     host = ja.swap_pages(wrap(POOL), jax.device_get(wrap(0 * POOL)), [[4, 1]])
     back = ja.swap_pages(jax.device_get(host), wrap(0 * POOL), [[1, 2]])

@@ -99,6 +99,7 @@ def test_errors_are_one_line(folder, capsys, damage, arguments, message):
     assert not out and err.count("\n") == 1 and message in err
 
 
+@pytest.mark.machine_code
 def test_report(capsys):
     assert main(["report", "--workload", "long"]) == 0
     out = capsys.readouterr().out

@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.backends.problem import Lengths, key_range
+from jaxattn.checks import numpy_rules
 from jaxattn.options import Window
 from jaxattn.ragged import count_up_to, offsets, owners
 
@@ -101,6 +102,7 @@ class _Items(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=1)
+@numpy_rules
 def make_schedule(lengths: Lengths, job: Job) -> Schedule:
     items = _list_items(lengths, job)
     size = items.opens.size

@@ -7,7 +7,7 @@ import pytest
 from jaxattn import offline
 from jaxattn.offline.machine_code import assemble
 
-pytestmark = pytest.mark.floor
+pytestmark = [pytest.mark.floor, pytest.mark.machine_code]
 
 
 def test_a_copy_and_a_loop_outside_the_graph_are_reported():

@@ -29,6 +29,7 @@ def test_requests_that_queue_and_are_chunked_get_what_they_would_alone(tmp_path,
     assert {len(request.generated) == 20 for request in engine.requests} == {True, False}
 
 
+@pytest.mark.machine_code
 @pytest.mark.parametrize("scanned", [False, True], ids=["unrolled", "scan"])
 def test_on_an_h100_a_step_copies_no_cache_plans_once_and_is_captured(tmp_path, scanned):
     save_tiny(tmp_path, num_hidden_layers=3, head_dim=64)

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxattn import indexing
 from jaxattn.backends.problem import Problem, key_range
+from jaxattn.checks import numpy_rules
 from jaxattn.pool import halves
 from jaxattn.quant import fp8
 from jaxattn.ragged import offsets, owners
@@ -40,13 +41,13 @@ class _State(NamedTuple):
 
 
 @jax.jit
-@jax.numpy_rank_promotion("allow")
+@numpy_rules
 def attend(problem: Problem) -> tuple[jax.Array, jax.Array]:
-    num_tokens, heads, _ = problem.q.shape
-    result = jnp.zeros(problem.q.shape, problem.options.out_dtype), jnp.full((num_tokens, heads), -jnp.inf, F32)
+    q = problem.q  # under shard_map, arrays made like q vary between devices as it does
+    result = jnp.zeros_like(q, problem.options.out_dtype), jnp.full_like(q, -jnp.inf, F32, q.shape[:2])
     shortest = 1
     for blocking in BLOCKINGS:
-        if shortest <= num_tokens:
+        if shortest <= len(q):
             result = _attend_requests(problem, blocking, shortest, result)
         shortest = blocking.max_query_len + 1
     return result
@@ -131,8 +132,8 @@ def _attend_block(
     def edge_step(i: jax.Array, state: _State) -> _State:
         return step(jnp.where(i < inner, i, i + skipped) * unit, unit, state, masked=True)
 
-    zeros = jnp.zeros((*q.shape[:2], 1), F32)
-    state = _State(zeros + _NO_MAXIMUM, zeros, jnp.zeros(q.shape, F32))
+    zeros = jnp.zeros_like(q, F32, (*q.shape[:2], 1))
+    state = _State(zeros + _NO_MAXIMUM, zeros, jnp.zeros_like(q, F32))
     if problem.lengths.max_keys >= unit * units_per_step:
         state = lax.fori_loop(jnp.int32(0), steps, inner_step, state)
     top, total, weighted = lax.fori_loop(first, stop - skipped, edge_step, state)

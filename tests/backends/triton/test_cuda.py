@@ -17,6 +17,8 @@ from jaxattn.offline.machine_code import assemble
 from jaxattn.offline.workloads import GPU_WORKLOADS
 from tests.cases import BF16, F32
 
+pytestmark = pytest.mark.machine_code
+
 MIXED = GPU_WORKLOADS["mixed"]
 floor = functools.partial(pytest.param, marks=pytest.mark.floor)
 
