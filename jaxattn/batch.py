@@ -118,7 +118,7 @@ class Batch:
         else:
             longest = _check_csr(np.asarray(indptr), len(indices), np.asarray(last_page_len), page_size)
             width = longest + _spare("max_pages", max_pages, longest)
-        counts, column = jnp.diff(indptr), jnp.arange(width)[None]
+        counts, column = jnp.diff(indptr), jnp.arange(width, dtype=jnp.int32)[None]
         pages = jnp.append(indices, 0).at[indptr[:-1, None] + column].get(mode="clip")
         seq_lens = jnp.where(counts > 0, (counts - 1) * page_size + last_page_len, 0)
         return cls(query_start_loc, seq_lens, jnp.where(column < counts[:, None], pages, 0))
@@ -127,7 +127,7 @@ class Batch:
         """FlashInfer's `(indptr, indices, last_page_len)`. `indices` has `B * max_pages` entries and ends in zeros."""
         page_size = checks.static_int("page_size", page_size, minimum=1)
         counts = -(-self.seq_lens // page_size)
-        indptr, column = offsets(counts), jnp.arange(self.max_pages)[None]
+        indptr, column = offsets(counts), jnp.arange(self.max_pages, dtype=jnp.int32)[None]
         size = self.block_table.size
         places = jnp.where(column < counts[:, None], indptr[:-1, None] + column, size)
         indices = jnp.zeros(size, jnp.int32).at[places].set(self.block_table, mode="drop")
