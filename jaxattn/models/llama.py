@@ -70,9 +70,8 @@ class Llama:
             return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
         def block(x: jax.Array, cache: KVCache, layer: Layer, index: Any) -> tuple[jax.Array, KVCache]:
-            qkv = _project(self._norm(x, layer["attention_norm"]), layer, "qkv").reshape(
-                num_tokens, -1, config.head_dim
-            )
+            qkv = _project(self._norm(x, layer["attention_norm"]), layer, "qkv")
+            qkv = qkv.reshape(num_tokens, -1, config.head_dim)
             q, k, v = jnp.split(qkv, [config.num_heads, config.num_heads + config.num_kv_heads], axis=1)
             if config.qk_norm:
                 q, k = self._norm(q, layer["q_norm"]), self._norm(k, layer["k_norm"])
@@ -99,9 +98,8 @@ class Llama:
 
     def _norm(self, x: jax.Array, weight: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
-        return (wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.config.norm_eps)).astype(
-            x.dtype
-        ) * weight
+        mean_square = jnp.mean(wide * wide, -1, keepdims=True)
+        return (wide * lax.rsqrt(mean_square + self.config.norm_eps)).astype(x.dtype) * weight
 
 
 def _matmul(axes: str, x: jax.Array, weight: jax.Array) -> jax.Array:
