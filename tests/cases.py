@@ -5,6 +5,7 @@ import itertools
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxattn as ja
 from tests import reference
@@ -14,6 +15,23 @@ F32, BF16, F16, E4M3, E5M2 = map(
 )
 LAYOUTS = list(itertools.product(("NHD", "HND"), (0, 1, None)))
 TOLERANCE = {F32: 1e-5, BF16: 1e-2, F16: 2e-3}
+
+
+def is_mosaic(backend):
+    return backend.startswith("mosaic")
+
+
+def least_dim(backend, dim):
+    return 64 if is_mosaic(backend) else dim
+
+
+def finest(backend):
+    """The most precise dtype that the backend multiplies in."""
+    return F16 if is_mosaic(backend) else F32
+
+
+def small(backend):
+    return {"heads": 4, "dim": least_dim(backend, 32)}
 
 
 def arrange(pool, layout, kv_axis):
@@ -124,5 +142,16 @@ class Case:
         assert_close(out, want_out, max(TOLERANCE[out.dtype], TOLERANCE.get(self.dtype, 0)))
         np.testing.assert_allclose(lse, want_lse, rtol=1e-5, atol=1e-5)  # scores are float32 whatever the dtypes
 
+    def suits(self, backend):
+        """Mosaic's limits, as the manual gives them."""
+        products = {self.dtype, self.kv_dtype} - {E4M3, E5M2}
+        within = products in ({BF16}, {F16}, set()) and self.dim in (64, 128, 256) and self.page % 8 == 0
+        return within or not is_mosaic(backend)
+
     def check(self, backend, **options):
+        """The backend gives the right answer, or says where to go if the case is beyond its limits."""
+        if not self.suits(backend):
+            with pytest.raises(NotImplementedError, match='; use "triton'):
+                self.paged(backend, **options)
+            return
         self.verify(self.paged(backend, **options), **options)

@@ -14,7 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if "triton" not in config.getoption("backends").split(","):
+    if not {"triton", "mosaic"} & set(config.getoption("backends").split(",")):
         os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=2 {os.environ.get('XLA_FLAGS', '')}"
     for name in "JAXATTN_BACKEND", "JAXATTN_CHECK":

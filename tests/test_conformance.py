@@ -1,4 +1,4 @@
-"""What every backend must compute. `--backends triton` runs it on a GPU."""
+"""What every backend must compute. `--backends triton,mosaic` runs it on a GPU."""
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,25 @@ from hypothesis import strategies as st
 
 import jaxattn as ja
 from tests import reference
-from tests.cases import BF16, E4M3, E5M2, F16, F32, LAYOUTS, Case, arrange, assert_close, bits
+from tests.cases import (
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    LAYOUTS,
+    Case,
+    arrange,
+    assert_close,
+    bits,
+    finest,
+    is_mosaic,
+    least_dim,
+    small,
+)
 
 # Decode, multi-token decode, an empty request, prefill, a chunk, and more queries than keys.
 MIXED = [(1, 700), (3, 67), (0, 9), (70, 70), (1, 1), (37, 650), (5, 2)]
-SMALL = {"heads": 4, "dim": 32}
 SLOPES = 2.0 ** -np.arange(1, 5)
 SINKS = np.array([0.5, -np.inf, 6.0, -3.0])
 
@@ -37,17 +51,17 @@ OPTIONS = {
 
 # The slowest tests come first, so that parallel workers finish together.
 @st.composite
-def random_calls(draw):
+def random_calls(draw, mosaic):
     kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 3, 4, 7, 16]))
-    dtype = draw(st.sampled_from([F32, BF16, F16]))
+    dtype = draw(st.sampled_from([BF16, F16] if mosaic else [F32, BF16, F16]))
     layout, kv_axis = draw(st.sampled_from(LAYOUTS))
     distance = st.none() | st.integers(0, 200)
     case = Case(
         draw(st.lists(st.tuples(st.sampled_from([1, 1, 2, 5, 33, 0]), st.integers(0, 400)), min_size=1, max_size=5)),
         heads=kv_heads * group,
         kv_heads=kv_heads,
-        dim=8 * draw(st.integers(2, 10)),
-        page=draw(st.sampled_from([1, 3, 8, 16, 64, 200])),
+        dim=draw(st.sampled_from([64, 128, 256])) if mosaic else 8 * draw(st.integers(2, 10)),
+        page=draw(st.sampled_from([8, 16, 24, 64, 200] if mosaic else [1, 3, 8, 16, 64, 200])),
         dtype=dtype,
         kv_dtype=draw(st.sampled_from([dtype, dtype, E4M3, E5M2])),
         layout=layout,
@@ -73,7 +87,7 @@ def random_calls(draw):
 def test_random_shapes_and_options(backend, part):
     @seed(part)
     @settings(max_examples=6)
-    @given(random_calls())
+    @given(random_calls(is_mosaic(backend)))
     def check(call):
         case, options, run = call
         case.verify(run(case, backend, **options), **options)
@@ -84,7 +98,7 @@ def test_random_shapes_and_options(backend, part):
 @settings(max_examples=25)
 @given(lengths=st.lists(st.tuples(st.integers(0, 30), st.integers(0, 900)), min_size=4, max_size=4))
 def test_random_lengths_in_one_shape(backend, lengths):
-    Case(lengths, tokens=120, max_pages=57, num_pages=240, **SMALL).check(backend, window=(500, None))
+    Case(lengths, tokens=120, max_pages=57, num_pages=240, **small(backend)).check(backend, window=(500, None))
 
 
 @pytest.mark.floor
@@ -94,19 +108,19 @@ def test_mixed_batch(backend):
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_option(backend, name):
-    Case(MIXED, dtype=F32, **SMALL).check(backend, **OPTIONS[name])
+    Case(MIXED, dtype=finest(backend), **small(backend)).check(backend, **OPTIONS[name])
 
 
 @pytest.mark.floor
 @pytest.mark.parametrize("kv_dtype", [BF16, E4M3], ids=str)
 def test_every_option_without_a_cache(backend, kv_dtype):
-    case = Case(MIXED, kv_dtype=kv_dtype, k_scale=0.25, v_scale=0.5, tokens=120, **SMALL)
+    case = Case(MIXED, kv_dtype=kv_dtype, k_scale=0.25, v_scale=0.5, tokens=120, **small(backend))
     case.verify(case.varlen(backend, **OPTIONS["everything"]), **OPTIONS["everything"])
 
 
 @pytest.mark.parametrize("scale", [0.3, 0.0, -0.3])
 def test_any_scale(backend, scale):
-    Case(MIXED, dtype=F32, **SMALL).check(backend, scale=scale)
+    Case(MIXED, dtype=finest(backend), **small(backend)).check(backend, scale=scale)
 
 
 @pytest.mark.parametrize(
@@ -125,32 +139,33 @@ def test_any_scale(backend, scale):
     ids=str,
 )
 def test_dtypes(backend, dtype, kv_dtype):
-    Case([(1, 300), (20, 40)], dtype=dtype, kv_dtype=kv_dtype, **SMALL).check(backend, q_scale=0.5)
+    Case([(1, 300), (20, 40)], dtype=dtype, kv_dtype=kv_dtype, **small(backend)).check(backend, q_scale=0.5)
 
 
-def test_out_dtype(backend):
-    Case([(1, 300), (20, 40)], dtype=F32, **SMALL).check(backend, out_dtype=F16)
+@pytest.mark.parametrize(("dtype", "out_dtype"), [(F32, F16), (F16, BF16), (F16, F32)], ids=str)
+def test_out_dtype(backend, dtype, out_dtype):
+    Case([(1, 300), (20, 40)], dtype=dtype, **small(backend)).check(backend, out_dtype=out_dtype)
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e30])
 def test_bfloat16_queries_keep_their_range_beside_an_fp8_cache(backend, size):
-    case = Case([(2, 40)], kv_dtype=E4M3, **SMALL)
+    case = Case([(2, 40)], kv_dtype=E4M3, **small(backend))
     case.q[:] = case.requests[0][0][:] = (case.q.astype(F32) * size).astype(BF16)
     case.check(backend, scale=0.2 / size)
 
 
 @pytest.mark.parametrize(("layout", "kv_axis"), LAYOUTS)
 def test_stacked_layers_in_each_layout(backend, layout, kv_axis):
-    Case([(1, 150), (3, 19)], layout=layout, kv_axis=kv_axis, num_layers=3, layer=1, **SMALL).check(backend)
+    Case([(1, 150), (3, 19)], layout=layout, kv_axis=kv_axis, num_layers=3, layer=1, **small(backend)).check(backend)
 
 
-@pytest.mark.parametrize("page", [1, 5, 48, 131, 512])
+@pytest.mark.parametrize("page", [1, 5, 8, 48, 131, 512])
 def test_page_size(backend, page):
-    Case([(1, 700), (2, 131)], page=page, layout="HND", **SMALL).check(backend)
+    Case([(1, 700), (2, 131)], page=page, layout="HND", **small(backend)).check(backend)
 
 
 def test_scan_over_layers_with_a_scale_each(backend):
-    case = Case([(1, 40), (2, 2)], kv_dtype=E4M3, **SMALL)
+    case = Case([(1, 40), (2, 2)], kv_dtype=E4M3, **small(backend))
     k, v = (np.concatenate([request[i] for request in case.requests]).astype(F32) for i in (1, 2))
     scales = np.array([0.25, 1.0, 2.0])  # powers of two, so that every layer stores the same numbers
 
@@ -164,7 +179,9 @@ def test_scan_over_layers_with_a_scale_each(backend):
 
         return jax.lax.scan(layer, cache, jnp.arange(3))[1]
 
-    cache = ja.KVCache.zeros(case.num_pages, 16, 2, 32, dtype=E4M3, num_layers=3, k_scale=scales, v_scale=scales[::-1])
+    cache = ja.KVCache.zeros(
+        case.num_pages, 16, 2, case.dim, dtype=E4M3, num_layers=3, k_scale=scales, v_scale=scales[::-1]
+    )
     outs = run(cache, case.batch(), ja.Batch.from_lengths([40, 2], [40, 2], case.table))
     for out, v_scale in zip(outs, scales[::-1], strict=True):
         assert_close(out, case.expected(scale=0.2)[0] * v_scale, 1e-2)
@@ -193,10 +210,12 @@ def test_the_reference_agrees_with_torch():
 )
 def test_worked_example(backend, options, out, lse):
     """Logits 0, 1, 2 over values 1, 2, 3."""
-    k = np.arange(3, dtype=F32)[:, None, None] * np.ones(16, F32)
-    q = np.ones((1, 1, 16), F32)
-    got = ja.varlen_attention(q, k, k + 1, [0, 1], [0, 3], scale=1 / 16, return_lse=True, backend=backend, **options)
-    np.testing.assert_allclose(got[0], out, atol=5e-5)
+    q = np.ones((1, 1, least_dim(backend, 16)), finest(backend))
+    k = np.arange(3, dtype=q.dtype)[:, None, None] * q
+    got = ja.varlen_attention(
+        q, k, k + 1, [0, 1], [0, 3], scale=1 / q.size, return_lse=True, backend=backend, **options
+    )
+    np.testing.assert_allclose(got[0], out, atol=5e-5, rtol=1e-7 if q.dtype == F32 else 2**-10)
     np.testing.assert_allclose(got[1], lse, atol=5e-5)
 
 
@@ -215,7 +234,7 @@ def test_what_a_pool_held_before_changes_no_bit(backend, kv_dtype):
 
 
 def test_pages_behind_the_window_may_be_gone(backend):
-    case = Case([(1, 700), (37, 650)], **SMALL)
+    case = Case([(1, 700), (37, 650)], **small(backend))
     for row, (query_len, key_len) in zip(case.table, case.lengths, strict=True):
         column, token = np.divmod(np.arange(key_len - query_len - 19), 16)
         case.pool[0][:, row[column], token] = np.nan
@@ -229,12 +248,19 @@ def test_requests_without_keys(backend, batch_invariant):
         Case([(1, n) for n in key_lens], max_pages=20, num_pages=24).check(backend, batch_invariant=batch_invariant)
 
 
+def test_a_pool_of_one_page(backend):
+    case = Case([(2, 8)], heads=1, kv_heads=1, dim=64, page=8, kv_axis=None)
+    cache = ja.KVCache.wrap([x[case.table[0, :1]] for x in case.pool[0]])
+    case.verify(ja.paged_attention(case.q, cache, ja.Batch([0, 2], [8], [[0]]), return_lse=True, backend=backend))
+    np.testing.assert_array_equal(ja.paged_attention(case.q, cache, ja.Batch([0, 2], [8], [[1]]), backend=backend), 0)
+
+
 def test_padding_rows_are_empty_even_with_sinks(backend):
     Case([(1, 20), (0, 4), (2, 9)], tokens=8).check(backend, sinks=np.arange(8.0))
 
 
 def test_rows_before_the_first_request_are_padding(backend):
-    case = Case([(2, 9), (1, 20)], tokens=60, **SMALL)
+    case = Case([(2, 9), (1, 20)], tokens=60, **small(backend))
     batch = ja.Batch(case.starts[1:], [20], case.table[1:])
     want = case.expected()[0]
     want[:2] = 0
@@ -245,9 +271,9 @@ def test_rows_before_the_first_request_are_padding(backend):
     ("tokens", "requests", "pages", "width"), [(0, 1, 2, 1), (2, 0, 2, 1), (2, 1, 0, 1), (2, 1, 2, 0)]
 )
 def test_empty_shapes(backend, tokens, requests, pages, width):
-    q = np.ones((tokens, 2, 16), F32)
+    q = np.ones((tokens, 2, least_dim(backend, 16)), finest(backend))
     batch = ja.Batch([0, tokens][: requests + 1], [0] * requests, np.zeros((requests, width), int))
-    cache = ja.KVCache.zeros(pages, 4, 2, 16, dtype=F32).write(q, q, batch.slots(tokens, 4), backend=backend)
+    cache = ja.KVCache.zeros(pages, 8, *q.shape[1:], dtype=q.dtype).write(q, q, batch.slots(tokens, 8), backend=backend)
     out, lse = ja.paged_attention(q, cache, batch, return_lse=True, backend=backend)
     np.testing.assert_array_equal(out, np.zeros_like(q))
     np.testing.assert_array_equal(lse, np.full((tokens, 2), -np.inf))
@@ -261,16 +287,18 @@ def test_the_empty_state_is_the_identity_of_merging(backend):
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(28, 4), (40, 8), (24, 4), (71, 1), (3, 3)])
 def test_group_size(backend, heads, kv_heads):
-    Case([(1, 140), (3, 30), (19, 50)], heads=heads, kv_heads=kv_heads, dim=16).check(backend)
+    Case([(1, 140), (3, 30), (19, 50)], heads=heads, kv_heads=kv_heads, dim=least_dim(backend, 16)).check(backend)
 
 
 def test_a_prefill_in_a_batch_shaped_like_decode(backend):
-    Case([(1, 30), (19, 200), *[(0, 0)] * 20], **SMALL).check(backend)
+    Case([(1, 30), (19, 200), *[(0, 0)] * 20], **small(backend)).check(backend)
 
 
-@pytest.mark.parametrize("dim", [72, 80, 96, 112, 192, 256])
+@pytest.mark.parametrize("dim", [64, 72, 80, 96, 112, 192, 256])
 def test_head_size_beside_a_head_of_nan(backend, dim):
     case = Case([(1, 140), (9, 30)], dim=dim)
+    if not case.suits(backend):
+        return case.check(backend)
     case.pool[..., 1, :] = np.nan
     out, _ = case.paged(backend)
     assert_close(out[:, :4], case.expected()[0][:, :4], 1e-2)
@@ -297,7 +325,7 @@ def test_lse_is_a_natural_logarithm(backend):
 @pytest.mark.parametrize("request_", [(1, 253), (253, 253), (2, 1700)], ids=str)
 def test_batch_invariant_bits_do_not_depend_on_neighbours(backend, request_):
     def run(neighbours, **sizes):
-        case = Case([request_, *neighbours], **SMALL, **sizes)
+        case = Case([request_, *neighbours], **small(backend), **sizes)
         out, lse = case.paged(backend, batch_invariant=True)
         case.verify((out, lse))
         results = [bits((out[: request_[0]], lse[: request_[0]]))]
@@ -317,16 +345,16 @@ def test_batch_invariant_bits_do_not_depend_on_neighbours(backend, request_):
 def test_one_compilation_serves_every_batch_of_a_shape(backend, compilations):
     @jax.jit
     def step(q, k, cache, batch, scale):
-        cache = cache.write(k, k, batch.slots(len(q), 4), backend=backend)
+        cache = cache.write(k, k, batch.slots(len(q), 8), backend=backend)
         return ja.paged_attention(q, cache, batch, scale=scale, backend=backend)
 
     rng = np.random.default_rng(0)
-    q, k = rng.standard_normal((2, 9, 1, 16), F32)
-    data = jnp.zeros((16, 2, 4, 1, 16), np.uint8)
+    q, k = rng.standard_normal((2, 9, 1, least_dim(backend, 16))).astype(finest(backend))
+    data = jnp.zeros((16, 2, 8, *q.shape[1:]), np.uint8)
     counts = []
     for _ in range(200):
         query_lens = rng.integers(1, 4, rng.integers(1, 4))
-        seq_lens, table = query_lens + rng.integers(0, 13), rng.permutation(16).reshape(4, 4)[: len(query_lens)]
+        seq_lens, table = query_lens + rng.integers(0, 29), rng.permutation(16).reshape(4, 4)[: len(query_lens)]
         batch = ja.Batch.from_lengths(query_lens, seq_lens, table, max_requests=4)
         cache = ja.KVCache.wrap(data, dtype=E4M3, k_scale=rng.uniform(0.5, 2), v_scale=rng.uniform(0.5, 2))
         assert np.isfinite(step(q, k, cache, batch, rng.uniform())).all()
@@ -335,7 +363,7 @@ def test_one_compilation_serves_every_batch_of_a_shape(backend, compilations):
 
 
 def test_bad_metadata_does_no_damage_to_others(backend):
-    case = Case([(1, 40), (20, 40), (1, 40), (1, 40), (1, 40)], **SMALL)
+    case = Case([(1, 40), (20, 40), (1, 40), (1, 40), (1, 40)], **small(backend))
     case.table[1:3, :3] = [[-1, case.num_pages, 2**31 - 1], [-(2**31), 2**27, -5]]
     attend = jax.jit(lambda batch: ja.paged_attention(case.q, case.cache(), batch, backend=backend))
     want = case.expected()[0]
@@ -347,7 +375,7 @@ def test_bad_metadata_does_no_damage_to_others(backend):
 
 
 def test_a_layer_that_does_not_exist_is_neither_read_nor_written(backend):
-    case = Case([(1, 9)], num_layers=2, layer=1, **SMALL)
+    case = Case([(1, 9)], num_layers=2, layer=1, **small(backend))
 
     @jax.jit
     def run(cache, layer):
@@ -423,6 +451,6 @@ def test_fp8_rounding_at_and_beside_every_tie(backend, dtype, scale):
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
 def test_every_fp8_byte_is_read_exactly(backend, dtype):
     v = np.arange(256, dtype=np.uint8).view(dtype).reshape(1, 1, 256)
-    q = np.zeros(v.shape, F32)
+    q = np.zeros(v.shape, finest(backend))
     out = ja.varlen_attention(q, q.astype(dtype), v, [0, 1], [0, 1], backend=backend)
     np.testing.assert_array_equal(out, v.astype(F32))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,31 +10,34 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn import checks
-from jaxattn.backends import xla
+from jaxattn.backends import verdicts, xla
 from jaxattn.backends.problem import Pages, Problem
 from jaxattn.backends.selection import Choice, choose
-from jaxattn.backends.target import current_target
+from jaxattn.backends.target import Target, current_target
 from jaxattn.pool import PoolData, halves
 
 
-def _choose(backend: str, pages: Pages) -> Choice:
-    return choose(backend, current_target(halves(pages.data)[0]))
+def _choose(backend: str, pages: Pages, problem: Problem | None = None) -> Choice:
+    return choose(backend, current_target(halves(pages.data)[0]), problem)
 
 
-def _triton(choice: Choice) -> Any:
-    from jaxattn.backends.triton.backend import TritonBackend  # Triton is optional, and slow to import
-
-    gpu = choice.target.gpu  # the interpreter is accepted only where there is none
-    return TritonBackend(gpu) if gpu else TritonBackend.interpreted()
+def kernels(name: str, target: Target) -> Any:
+    """The Triton or Mosaic backend, with any tiles that were tuned for the target. Without a GPU, its interpreter."""
+    module = importlib.import_module(f"{__name__}.{name.removesuffix('-interpret')}.backend")  # optional, and slow
+    kind = module.MosaicBackend if name.startswith("mosaic") else module.TritonBackend
+    if target.gpu is None:
+        return kind.interpreted()
+    winners = verdicts.load(target).tiles.get(name, {})
+    return kind(target.gpu, tuned=tuple((launch, module.Tile(**fields)) for launch, fields in winners.items()))
 
 
 def explain(backend: str, problem: Problem) -> str:
-    return _choose(backend, problem.pages).describe()
+    return _choose(backend, problem.pages, problem).describe()
 
 
 def attend(backend: str, problem: Problem) -> Any:
     """`out`, or `(out, lse)`."""
-    choice = _choose(backend, problem.pages)
+    choice = _choose(backend, problem.pages, problem)
     name, options = choice.require(), problem.options
     run: Callable[[Problem], tuple[jax.Array, jax.Array | None]]
     if not problem.q.size or not problem.lengths.num_requests:
@@ -44,15 +48,15 @@ def attend(backend: str, problem: Problem) -> Any:
             run = xla.attend
         else:
             # The plan is made out here, where the lengths may still belong to a trace outside a loop over layers.
-            triton = _triton(choice)
-            run = functools.partial(triton.attend, triton.plan(problem))
+            chosen = kernels(name, choice.target)
+            run = functools.partial(chosen.attend, chosen.plan(problem))
     out, lse = checks.forward_only("jaxattn's attention", run, problem)
     return (out, lse) if options.return_lse else out
 
 
 def write(backend: str, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
     choice = _choose(backend, pages)
-    run = xla.write if choice.require() == "xla" else _triton(choice).write
+    run = xla.write if choice.require() == "xla" else kernels(choice.name, choice.target).write
     if not slots.size or not pages.pool.num_slots:
         return pages.data
     return checks.forward_only("KVCache.write", run, pages, k, v, slots)

@@ -7,6 +7,9 @@ import os
 import warnings
 from collections.abc import Callable
 
+from jaxattn.backends import verdicts
+from jaxattn.backends.mosaic import limits
+from jaxattn.backends.problem import Problem
 from jaxattn.backends.target import Target
 
 _INSTALL = 'install jaxattn with its "cuda" extra'
@@ -17,7 +20,10 @@ def _no_triton() -> str | None:
 
 
 def _decline_mosaic(target: Target) -> str | None:
-    return 'this version has no Mosaic GPU kernels; use "triton"'
+    if target.gpu is None or target.gpu.capability != 90:
+        remedy = '"triton"' if target.gpu else '"xla", or "mosaic-interpret" on a CPU'
+        return f"it needs a Hopper GPU, and the target is {target.name}; use {remedy}"
+    return _no_triton()
 
 
 def _decline_triton(target: Target) -> str | None:
@@ -28,9 +34,9 @@ def _decline_triton(target: Target) -> str | None:
     return _no_triton()
 
 
-def _decline_triton_interpret(target: Target) -> str | None:
+def _decline_interpreter(of: str, target: Target) -> str | None:
     if target.platform != "cpu":
-        return f'it runs on a CPU, and the target is {target.name}; use "triton", or set JAX_PLATFORMS=cpu'
+        return f'it runs on a CPU, and the target is {target.name}; use "{of}", or set JAX_PLATFORMS=cpu'
     return _no_triton()
 
 
@@ -38,48 +44,73 @@ _DECLINE: dict[str, Callable[[Target], str | None]] = {
     "mosaic": _decline_mosaic,
     "triton": _decline_triton,
     "xla": lambda target: None,
-    "mosaic-interpret": _decline_mosaic,
-    "triton-interpret": _decline_triton_interpret,
+    "mosaic-interpret": functools.partial(_decline_interpreter, "mosaic"),
+    "triton-interpret": functools.partial(_decline_interpreter, "triton"),
 }
 _AUTOMATIC = ("mosaic", "triton", "xla")  # fastest first
 BACKENDS = tuple(_DECLINE)
 
 
+def refusal(name: str, target: Target, problem: Problem | None = None) -> str | None:
+    """Why the backend cannot run on the target, or cannot run this call there."""
+    reason = _DECLINE[name](target)
+    if not reason and problem and name.startswith("mosaic") and (limit := limits.decline(problem)):
+        return f'{limit}; use "{name.replace("mosaic", "triton")}"'
+    return reason
+
+
+def _distrust(name: str, target: Target) -> str | None:
+    """Why a backend that can run is not chosen automatically."""
+    verdict = verdicts.load(target).verdicts.get(name) if name != "xla" else None
+    if verdict == verdicts.WRONG:
+        return "`jaxattn tune` found that it gives wrong results on this kind of GPU"
+    if name != "mosaic" or verdict == verdicts.PASSED or target.name in verdicts.MOSAIC_PASSED_ON:
+        return None
+    last = f" (last time, it {verdict})" if verdict else ""
+    return f"it has not passed its check on this kind of GPU{last}; run `jaxattn tune`"
+
+
 @dataclasses.dataclass(frozen=True)
 class Choice:
     target: Target
+    problem: Problem | None
     name: str
     named_by: str | None  # what asked for it, unless the choice was automatic
 
     def require(self) -> str:
         """The backend's name, once it is known to accept the call."""
-        if reason := _DECLINE[self.name](self.target):
+        if reason := refusal(self.name, self.target, self.problem):
             raise NotImplementedError(f"{self.named_by} asks for {self.name!r}, which cannot run: {reason}")
         if self.named_by is None and self.name == "xla" and self.target.platform == "gpu":
-            _warn_once(f"jaxattn is using its slow XLA backend on a GPU, not Triton: {_decline_triton(self.target)}")
+            _warn_once(f"jaxattn is using its slow XLA backend on a GPU, not Triton: {self._why_not('triton')}")
         return self.name
 
     def describe(self) -> str:
-        refusal = _DECLINE[self.name](self.target)
+        reason = refusal(self.name, self.target, self.problem)
         how = f"named by {self.named_by}" if self.named_by else "chosen automatically"
-        head = f"none; {self.name} is {how}, but {refusal}" if refusal else f"{self.name} ({how})"
-        lines = [f"backend: {head}", f"target: {self.target.name}"]
-        for name, decline in _DECLINE.items():
-            if name != self.name:
-                idle = "it is slower" if name in _AUTOMATIC and not self.named_by else "it was not asked for"
-                lines.append(f"not {name}: {decline(self.target) or idle}")
-        return "\n".join(lines)
+        head = f"none; {self.name} is {how}, but {reason}" if reason else f"{self.name} ({how})"
+        others = [f"not {name}: {self._why_not(name)}" for name in BACKENDS if name != self.name]
+        return "\n".join([f"backend: {head}", f"target: {self.target.name}", *others])
+
+    def _why_not(self, name: str) -> str:
+        if reason := refusal(name, self.target, self.problem):
+            return reason
+        if self.named_by or name not in _AUTOMATIC:
+            return "it was not asked for"
+        return _distrust(name, self.target) or "it comes later in the order of preference"
 
 
-def choose(backend: str, target: Target) -> Choice:
+def choose(backend: str, target: Target, problem: Problem | None = None) -> Choice:
+    """Without a `problem`, as for a write, only the target counts."""
     named_by = "backend"
     if backend == "auto":
         backend, named_by = os.environ.get("JAXATTN_BACKEND") or "auto", "JAXATTN_BACKEND"
     if backend == "auto":
-        return Choice(target, next(name for name in _AUTOMATIC if _DECLINE[name](target) is None), None)
+        willing = (name for name in _AUTOMATIC if not refusal(name, target, problem) and not _distrust(name, target))
+        return Choice(target, problem, next(willing), None)
     if backend not in BACKENDS:
         raise ValueError(f"{named_by} must be 'auto' or one of {', '.join(map(repr, BACKENDS))}; got {backend!r}")
-    return Choice(target, backend, named_by)
+    return Choice(target, problem, backend, named_by)
 
 
 @functools.cache

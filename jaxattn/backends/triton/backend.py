@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,10 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from jaxattn.backends.hoist import hoisted
-from jaxattn.backends.problem import Lengths, Pages, Problem
-from jaxattn.backends.schedule import Job, Schedule, make_schedule
+from jaxattn.backends import plan as plans
+from jaxattn.backends.plan import Plan
+from jaxattn.backends.problem import Pages, Problem
+from jaxattn.backends.schedule import Job, Schedule
 from jaxattn.backends.target import Gpu
 from jaxattn.backends.triton import cuda, interpreter
 from jaxattn.backends.triton.kernels.attention import attention_kernel
@@ -21,75 +22,88 @@ from jaxattn.backends.triton.kernels.spec import AttentionSpec, MergeSpec, PoolS
 from jaxattn.backends.triton.kernels.write import write_kernel
 from jaxattn.backends.triton.launch import Launch, type_name
 from jaxattn.backends.triton.tiles import Tile, narrow_tile, wide_tile
-from jaxattn.checks import INT32_MAX
 from jaxattn.pool import PoolData, halves
 from jaxattn.quant import fp8
 
 # The interpreter runs an H100's tiles on a few SMs, so that small inputs are cut and merged too.
 _INTERPRETED_GPU = Gpu(capability=90, num_sms=3)
 _MAX_NARROW_ROWS = 64
-_MAX_DECODE_TOKENS = 256
 _WRITE_ELEMENTS = 2048  # per program
-
-
-class Plan(NamedTuple):
-    schedules: tuple[Schedule, ...]  # one per launch of the attention kernel
-    owned: jax.Array  # int32 [2]: query rows outside this range are padding
 
 
 @dataclasses.dataclass(frozen=True)
 class TritonBackend:
-    """The kernels for one kind of GPU. `narrow` and `wide` override the default tiles."""
+    """The kernels for one kind of GPU. `tuned` replaces default tiles, by the name of their kind of launch."""
 
     gpu: Gpu
     interpret: bool = False
-    narrow: Tile | None = None
-    wide: Tile | None = None
+    tuned: tuple[tuple[str, Tile], ...] = ()
 
     @classmethod
     def interpreted(cls) -> Self:
         return cls(_INTERPRETED_GPU, interpret=True)
 
+    def default_tiles(self, problem: Problem) -> dict[str, Tile]:
+        """The narrow tile, for requests that bandwidth limits, and the wide one for the rest."""
+        pool, dot_dtype = problem.pages.pool, _dot_dtype(problem)
+        sizes = triton.next_power_of_2(pool.head_dim), pool.dtype.itemsize, dot_dtype.itemsize
+        rows = min(max(triton.next_power_of_2(plans.narrow_rows(problem, _MAX_NARROW_ROWS)), 16), _MAX_NARROW_ROWS)
+        kind = f"of {pool.head_dim}, {8 * sizes[1]}-bit keys, {8 * sizes[2]}-bit products"
+        return {f"{rows} rows {kind}": narrow_tile(self.gpu, rows, *sizes), f"wide {kind}": wide_tile(self.gpu, *sizes)}
+
     def jobs(self, problem: Problem) -> list[tuple[Tile, Job]]:
-        """One launch for requests that fit a narrow tile, which bandwidth limits, and one for the rest."""
-        pool, lengths, options, group = problem.pages.pool, problem.lengths, problem.options, problem.group
-        sizes = triton.next_power_of_2(pool.head_dim), pool.dtype.itemsize, _dot_dtype(problem).itemsize
-        # Short multi-token decode should read its keys once, so the narrow tile grows to hold an average request.
-        tokens = 1 if options.batch_invariant else -(-lengths.num_tokens // lengths.num_requests)
-        rows = tokens * group if tokens * group <= _MAX_NARROW_ROWS and tokens <= 8 else group
-        rows = min(max(triton.next_power_of_2(rows), 16), _MAX_NARROW_ROWS)
-        narrow = self.narrow or narrow_tile(self.gpu, rows, *sizes)
-
-        def job(tile: Tile, min_rows: int, max_rows: int) -> tuple[Tile, Job]:
-            workers = self.gpu.num_sms * tile.workers_per_sm
-            shared = group, pool.num_kv_heads, options.window, options.batch_invariant
-            return tile, Job(min_rows, max_rows, tile.rows, tile.keys, workers, *shared)
-
-        if lengths.num_tokens * group <= narrow.rows:
-            return [job(narrow, 1, narrow.rows)]
-        if not options.batch_invariant and lengths.num_tokens <= min(lengths.num_requests, _MAX_DECODE_TOKENS):
-            # A batch shaped like decode saves two launches. A longer request in it takes several narrow tiles.
-            return [job(narrow, 1, INT32_MAX)]
-        return [job(narrow, 1, narrow.rows), job(self.wide or wide_tile(self.gpu, *sizes), narrow.rows + 1, INT32_MAX)]
+        chosen = [dict(self.tuned).get(kind, tile) for kind, tile in self.default_tiles(problem).items()]
+        return [
+            (tile, plans.make_job(problem, served, tile.rows, tile.keys, self.gpu.num_sms * tile.workers_per_sm))
+            for tile, served in zip(chosen, plans.row_ranges(problem, chosen[0].rows), strict=False)
+        ]
 
     def plan(self, problem: Problem) -> Plan:
-        jobs = tuple(job for _, job in self.jobs(problem))
-        return hoisted(functools.partial(_make_plan, jobs), problem.lengths)
+        return plans.make_plan(problem, (job for _, job in self.jobs(problem)))
 
     @functools.partial(jax.jit, static_argnums=0)
     def attend(self, plan: Plan, problem: Problem) -> tuple[jax.Array, jax.Array | None]:
         shape, options = problem.q.shape, problem.options
-        results: dict[str, jax.Array] = {}
-        outputs: dict[str, Any] = {
-            "Out": jax.ShapeDtypeStruct(shape, options.out_dtype),
-            "Lse": jax.ShapeDtypeStruct(shape[:2], jnp.float32) if options.return_lse else None,
-        }
-        for (tile, job), schedule in zip(self.jobs(problem), plan.schedules, strict=True):
-            owned = None if results else plan.owned
-            results = self._run(self._attention_launch(problem, tile, job, schedule, outputs))
-            outputs = {name: results.get(name) for name in outputs}
-            results = self._run(self._merge_launch(problem, tile, schedule, owned, results))
-            outputs = {name: results.get(name) for name in outputs}
+        out: Any = jax.ShapeDtypeStruct(shape, options.out_dtype)
+        lse: Any = jax.ShapeDtypeStruct(shape[:2], jnp.float32) if options.return_lse else None
+        for index, ((tile, job), schedule) in enumerate(zip(self.jobs(problem), plan.schedules, strict=True)):
+            results = self._run(self._attention_launch(problem, tile, job, schedule, {"Out": out, "Lse": lse}))
+            arrays = results["Out"], results.get("Lse"), results["Partial"], results["PartialLse"]
+            out, lse = self.merge(problem, schedule, None if index else plan.owned, *arrays, (tile.rows, tile.rows))
+        return out, lse
+
+    def merge(
+        self,
+        problem: Problem,
+        schedule: Schedule,
+        owned: jax.Array | None,
+        out: jax.Array,
+        lse: jax.Array | None,
+        partial: jax.Array,
+        partial_lse: jax.Array,
+        slabs: tuple[int, int],
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Finish a launch's cut items, and fill the rows outside `owned`. For `slabs`, see `MergeSpec`."""
+        pool, tile_rows = self._pool_spec(problem.pages), partial.shape[1]
+        # A narrow item may be cut into many partials, and a wide one has many rows.
+        block_rows, block_partials = (4, 8) if tile_rows <= 32 else (16, 2)
+        heads = pool.kv_heads, pool.head_dim, pool.block_dim, problem.group
+        launch = Launch(
+            merge_kernel,
+            grid=(len(schedule.merges), tile_rows // block_rows),
+            inputs={
+                "Merges": schedule.merges,
+                "Partial": partial,
+                "PartialLse": partial_lse,
+                "Sinks": problem.options.sinks,
+                "Owned": owned,
+            },
+            outputs={"Out": out, "Lse": lse},
+            scalars={"num_tokens": np.int32(problem.lengths.num_tokens)},
+            constants={"S": MergeSpec(*heads, tile_rows, *slabs, block_rows, block_partials, pool.capability)},
+            num_warps=4,
+        )
+        results = self._run(launch)
         return results["Out"], results.get("Lse")
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -174,46 +188,6 @@ class TritonBackend:
             num_warps=tile.num_warps,
             num_stages=(tile.num_stages + 1) // 2 if table is None else tile.num_stages,  # see tiles._STAGES
         )
-
-    def _merge_launch(
-        self, problem: Problem, tile: Tile, schedule: Schedule, owned: jax.Array | None, results: dict[str, jax.Array]
-    ) -> Launch:
-        pool = self._pool_spec(problem.pages)
-        # A narrow item may be cut into many partials, and a wide one has many rows.
-        block_rows, block_partials = (4, 8) if tile.rows <= 32 else (16, 2)
-        spec = MergeSpec(
-            pool.kv_heads,
-            pool.head_dim,
-            pool.block_dim,
-            problem.group,
-            tile.rows,
-            block_rows,
-            block_partials,
-            pool.capability,
-        )
-        return Launch(
-            merge_kernel,
-            grid=(len(schedule.merges), tile.rows // block_rows),
-            inputs={
-                "Merges": schedule.merges,
-                "Partial": results["Partial"],
-                "PartialLse": results["PartialLse"],
-                "Sinks": problem.options.sinks,
-                "Owned": owned,
-            },
-            outputs={"Out": results["Out"], "Lse": results.get("Lse")},
-            scalars={"num_tokens": np.int32(problem.lengths.num_tokens)},
-            constants={"S": spec},
-            num_warps=4,
-        )
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _make_plan(jobs: tuple[Job, ...], lengths: Lengths) -> Plan:
-    with jax.named_scope("jaxattn_schedule"):
-        starts, query_lens, _ = lengths.spans()
-        owned = jnp.stack([starts[0], starts[-1] + query_lens[-1]])
-        return Plan(tuple(make_schedule(lengths, job) for job in jobs), owned)
 
 
 def _dot_dtype(problem: Problem) -> np.dtype:

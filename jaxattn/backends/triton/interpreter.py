@@ -4,7 +4,6 @@ That interpreter expects Torch tensors, trusts every address, and in some versio
 of bfloat16 and fp8 values. The hooks here give it XLA's buffers, check and count every access, and round as a GPU does.
 """
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -21,26 +20,14 @@ from jax.experimental.buffer_callback import buffer_callback
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from jaxattn.backends import traffic
 from jaxattn.backends.triton.kernels import common
 from jaxattn.backends.triton.launch import TRITON_LOCK, Launch, type_name
-
-type Traffic = collections.Counter[tuple[str, str]]
 
 _builder = interpreter.interpreter_builder
 _Handle = interpreter.TensorHandle
 _HELD_AS_BITS = {tl.bfloat16: ml_dtypes.bfloat16, tl.float8e4nv: ml_dtypes.float8_e4m3fn}
 _SPAN = 1 << 56  # each buffer sits in the middle of its own span of addresses, far from any other
-_counters: list[Traffic] = []
-
-
-@contextlib.contextmanager
-def count_traffic() -> Iterator[Traffic]:
-    """Bytes requested by the kernels that finish inside the block, by `("load" | "store", argument name)`."""
-    _counters.append(collections.Counter())
-    try:
-        yield _counters[-1]
-    finally:
-        _counters.pop()
 
 
 def run(launch: Launch) -> dict[str, jax.Array]:
@@ -81,8 +68,7 @@ class _Memory:
         if index.size and not 0 <= index.min() <= index.max() < values.size:
             stray = index.min() if index.min() < 0 else index.max()
             raise IndexError(f"program {_builder.grid_idx} {access}s {name}[{stray}], but its size is {values.size}")
-        for counter in _counters:
-            counter[access, name] += index.size * values.itemsize
+        traffic.record(access, name, index.size * values.itemsize)
         return name, values, index, mask
 
     def load(self, pointers: Any, mask: Any, other: Any, *_: Any) -> Any:

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 import jaxattn as ja
+from jaxattn.backends.traffic import count_traffic
 from jaxattn.backends.triton import interpreter
 from jaxattn.backends.triton.launch import Launch
 from jaxattn.offline.workloads import Workload
@@ -32,7 +33,7 @@ def square(x, shift=0, step=16):
 @pytest.mark.floor
 def test_rounding_counting_and_unwritten_values():
     x = np.random.default_rng(0).standard_normal(32, np.float32)
-    with interpreter.count_traffic() as traffic:
+    with count_traffic() as traffic:
         out = square(x)
     assert bits(out[:32]) == bits(x.astype(BF16) * x.astype(BF16))
     assert np.isnan(out[32:].astype(np.float32)).all()
@@ -68,6 +69,6 @@ SMALL = Workload((), num_heads=8, num_kv_heads=2, head_dim=32)
 def test_decode_requests_each_byte_that_it_needs_once(changes):
     workload = dataclasses.replace(SMALL, **changes)
     arguments = workload.arguments(max_pages=1000)
-    with interpreter.count_traffic() as traffic:
+    with count_traffic() as traffic:
         ja.paged_attention(*arguments, backend="triton-interpret", **workload.options).block_until_ready()
     assert traffic["load", "K"] + traffic["load", "V"] == workload.kv_bytes

@@ -28,13 +28,14 @@ def merge_kernel(
 
     if (num_partials > 0) & (tl.program_id(1) * S.block_rows < num_rows):
         rows = tl.program_id(1) * S.block_rows + tl.arange(0, S.block_rows)
+        places = rows + rows // S.slab_rows * (S.slab_size - S.slab_rows)
         dims = tl.arange(0, S.block_dim)[None, None, :]
         top = tl.full([S.block_rows], NO_MAXIMUM, tl.float32)
         total = tl.full([S.block_rows], 0, tl.float32)
         weighted = tl.full([S.block_rows, S.block_dim], 0, tl.float32)
         for start in range(0, num_partials, S.block_partials):
             partials = start + tl.arange(0, S.block_partials)
-            index = (first_partial + partials).to(tl.int64)[None, :] * S.tile_rows + rows[:, None]
+            index = (first_partial + partials).to(tl.int64)[None, :] * S.tile_rows + places[:, None]
             present = (partials < num_partials)[None, :] & (rows < num_rows)[:, None]
             lse = tl.load(PartialLse + index, mask=present, other=float("-inf"))
             mask = present[:, :, None] & (dims < S.head_dim)

@@ -41,6 +41,8 @@ class MergeSpec:
     block_dim: int
     group: int
     tile_rows: int
+    slab_rows: int  # a partial's rows come in runs of this many,
+    slab_size: int  # which start this far apart
     block_rows: int
     block_partials: int
     capability: int

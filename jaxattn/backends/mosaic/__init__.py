@@ -1,0 +1,1 @@
+"""Hopper kernels in Pallas (Mosaic GPU), and what runs them."""

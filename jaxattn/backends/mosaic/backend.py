@@ -1,0 +1,99 @@
+"""Turn a problem into launches of the Mosaic kernels. Triton's kernels write the cache and merge partials."""
+
+import dataclasses
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn.backends import plan as plans
+from jaxattn.backends.mosaic import interpreter, tiles
+from jaxattn.backends.mosaic.kernels.attention import attention
+from jaxattn.backends.mosaic.kernels.spec import Operands, Results, Spec
+from jaxattn.backends.mosaic.tiles import Tile
+from jaxattn.backends.plan import Plan
+from jaxattn.backends.problem import Pages, Problem
+from jaxattn.backends.schedule import Job, Schedule
+from jaxattn.backends.target import Gpu
+from jaxattn.backends.triton.backend import TritonBackend
+from jaxattn.checks import INT32_MAX, numpy_rules
+from jaxattn.pool import Pool, PoolData, halves
+
+
+@dataclasses.dataclass(frozen=True)
+class MosaicBackend:
+    """The kernels for one kind of GPU. `tuned` replaces default tiles, by the name of their kind of launch."""
+
+    gpu: Gpu
+    interpret: bool = False
+    tuned: tuple[tuple[str, Tile], ...] = ()
+
+    @classmethod
+    def interpreted(cls) -> Self:
+        return cls(TritonBackend.interpreted().gpu, interpret=True)
+
+    def default_tiles(self, problem: Problem) -> dict[str, Tile]:
+        """The narrow tile, unless a token's rows are too many for it, and then the wide one."""
+        sizes = problem.pages.pool.head_dim, problem.pages.pool.quantised
+        rows = -(-plans.narrow_rows(problem, tiles.MAX_NARROW_ROWS) // 8) * 8
+        narrow = [tiles.narrow_tile(rows, *sizes)] if rows <= tiles.MAX_NARROW_ROWS else []
+        chosen = [*narrow, tiles.wide_tile(*sizes)]
+        return {f"{tile.rows} rows of {sizes[0]}, {'fp8' if sizes[1] else '16-bit'}": tile for tile in chosen}
+
+    def jobs(self, problem: Problem) -> list[tuple[Tile, Job]]:
+        chosen = [dict(self.tuned).get(kind, tile) for kind, tile in self.default_tiles(problem).items()]
+        rows = [tile.slabs * tile.slab_rows(problem.group) for tile in chosen]
+        ranges = [(1, INT32_MAX)] if chosen[0].wide else plans.row_ranges(problem, rows[0])
+        return [
+            (tile, plans.make_job(problem, served, tile_rows, tile.keys, self.gpu.num_sms))
+            for tile, tile_rows, served in zip(chosen, rows, ranges, strict=False)
+        ]
+
+    def plan(self, problem: Problem) -> Plan:
+        return plans.make_plan(problem, (job for _, job in self.jobs(problem)))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    @numpy_rules
+    def attend(self, plan: Plan, problem: Problem) -> tuple[jax.Array, jax.Array | None]:
+        (tokens, heads, head_dim), options = problem.q.shape, problem.options
+        grouped = tokens, heads // problem.group, problem.group, head_dim
+        out: Any = jax.ShapeDtypeStruct(grouped, options.out_dtype)
+        lse: Any = jax.ShapeDtypeStruct((tokens * heads,), jnp.float32) if options.return_lse else None
+        for index, ((tile, job), schedule) in enumerate(zip(self.jobs(problem), plan.schedules, strict=True)):
+            scratch = job.max_partials(problem.lengths), tile.rows
+            partials = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*scratch, head_dim), scratch))
+            kernel = functools.partial(attention, _spec(problem, tile), job.workers)
+            run = functools.partial(interpreter.run, kernel) if self.interpret else kernel
+            results = run(_operands(problem, schedule, grouped), Results(out, lse, *partials))
+            slabs = tile.slab_rows(problem.group), tile.slab_size
+            out, lse = self._triton.merge(problem, schedule, None if index else plan.owned, *results, slabs)
+        return out.reshape(problem.q.shape), None if lse is None else lse.reshape(tokens, heads)
+
+    def write(self, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
+        return self._triton.write(pages, k, v, slots)
+
+    @property
+    def _triton(self) -> TritonBackend:
+        return TritonBackend(self.gpu, self.interpret)
+
+
+def _spec(problem: Problem, tile: Tile) -> Spec:
+    options, paged = problem.options, problem.block_table is not None
+    dtypes = problem.dot_dtype, options.out_dtype
+    return Spec(tile, problem.pages.pool, paged, problem.group, *dtypes, options.window, options.soft_cap)
+
+
+def _operands(problem: Problem, schedule: Schedule, grouped: tuple[int, ...]) -> Operands:
+    pages, options, table = problem.pages, problem.options, problem.block_table
+    k, v = (x[:, 0] if table is None else _at_least_two_pages(pages.pool, x) for x in halves(pages.data))
+    small = pages.layer, options.scale, options.q_scale, pages.k_scale, pages.v_scale
+    flat = (None if x is None else x.reshape(-1) for x in (*small, options.alibi_slopes, options.sinks))
+    q = problem.q.astype(problem.dot_dtype).reshape(grouped)
+    pool = k, v if isinstance(pages.data, tuple) else None
+    return Operands(schedule.worker_starts, schedule.pieces, q, *pool, table, problem.lengths.key_start_loc, *flat)
+
+
+def _at_least_two_pages(pool: Pool, array: jax.Array) -> jax.Array:
+    """Mosaic ignores the index of an axis of size 1, so the loader would have no way to miss a pool of one page."""
+    return jnp.repeat(array, 2, pool.axes.index("page")) if pool.num_pages == 1 else array

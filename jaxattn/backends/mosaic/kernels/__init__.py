@@ -1,0 +1,1 @@
+"""The device code. `attention` puts a kernel together from the other modules."""
