@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from jaxattn.offline import mosaic
 from jaxattn.offline.devices import describe_gpu
 from jaxattn.offline.machine_code import KernelReport, assemble
 
@@ -20,7 +21,7 @@ class Report:
     """Static facts about a compiled program. None of them is a timing.
 
     Attributes:
-        kernels: Each distinct jaxattn kernel, in order of first use.
+        kernels: Each distinct jaxattn kernel: Triton's in order of first use, and then Mosaic's.
         temp_bytes: Scratch memory, which would include any hidden copy of a cache.
         aliased_bytes: Donated arguments that are updated in place.
         uncaptured: The kinds of the operations that XLA left outside command buffers (CUDA graphs).
@@ -68,13 +69,14 @@ def report(
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
     with jax.default_device(device), tempfile.TemporaryDirectory() as dump:
         lowered = jax.jit(fn, donate_argnums=donate_argnums).lower(*shapes)
-        compiled = lowered.compile({**(compiler_options or {}), "xla_dump_to": dump})
+        with mosaic.capture(lowered.compiler_ir()) as mosaic_kernels:
+            compiled = lowered.compile({**(compiler_options or {}), "xla_dump_to": dump})
         # XLA writes a second list, with a longer name, if it forms any command buffer.
         thunks = max(Path(dump).glob("*.thunk_sequence*.txt"), key=lambda path: len(path.name)).read_text()
     hlo, memory = compiled.as_text(), compiled.memory_analysis()
     assert hlo is not None and memory is not None
     labels = dict.fromkeys(re.findall(r"\w+_kernel_[0-9a-f]{8}", hlo))
-    kernels = tuple(map(_assemble, labels))
+    kernels = (*map(_assemble, labels), *mosaic_kernels)
     return Report(
         device.device_kind, kernels, memory.temp_size_in_bytes, memory.alias_size_in_bytes, _uncaptured(thunks), hlo
     )

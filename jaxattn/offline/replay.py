@@ -6,26 +6,34 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxattn.attention import paged_problem
+from jaxattn.backends import kernels
 from jaxattn.backends.schedule import PIECE_OVERHEAD, Job, Piece, Schedule
+from jaxattn.backends.selection import choose
+from jaxattn.backends.target import Target
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache
 from jaxattn.offline.devices import card
 
 
-def balance(q: ArrayLike, cache: KVCache, batch: Batch, *, arch: str = "sm_90", **options: Any) -> float:
-    """The busiest SM's load over the mean, in the worst launch of this `paged_attention` call on the Triton kernels.
+def balance(
+    q: ArrayLike, cache: KVCache, batch: Batch, *, arch: str = "sm_90", backend: str = "triton", **options: Any
+) -> float:
+    """The busiest SM's load over the mean, in the worst launch of this `paged_attention` call.
 
-    Load is counted in blocks of keys, plus one for each piece of work. Where workers share an SM, the busiest are
-    assumed to meet. `batch` must hold values; `q` and the cache may be `jax.ShapeDtypeStruct`s.
+    `backend` is "triton" or "mosaic". Load is counted in blocks of keys, plus one for each piece of work. Where
+    workers share an SM, the busiest are assumed to meet. `batch` must hold values; `q` and the cache may be
+    `jax.ShapeDtypeStruct`s.
     """
-    from jaxattn.backends.triton.backend import TritonBackend  # Triton is optional
-
-    backend, problem = TritonBackend(card(arch).gpu), paged_problem(q, cache, batch, **options)
+    if backend not in ("triton", "mosaic"):
+        raise ValueError(f"backend must be 'triton' or 'mosaic', got {backend!r}")
+    described, problem = card(arch), paged_problem(q, cache, batch, **options)
+    target = Target("gpu", described.name, described.gpu)
+    chosen = kernels(choose(backend, target, problem).require(), target)
     ratios = [1.0]
-    for (tile, job), schedule in zip(backend.jobs(problem), backend.plan(problem).schedules, strict=True):
+    for (_, job), schedule in zip(chosen.jobs(problem), chosen.plan(problem).schedules, strict=True):
         loads = np.sort(worker_loads(schedule, job))
         if loads.any():
-            ratios.append(loads[-tile.workers_per_sm :].mean() / loads.mean())
+            ratios.append(loads[-job.workers // described.gpu.num_sms :].mean() / loads.mean())
     return float(max(ratios))
 
 

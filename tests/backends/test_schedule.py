@@ -84,9 +84,10 @@ def test_costs_do_not_overflow_at_the_longest_contexts(name):
 
 
 @pytest.mark.parametrize("name", GPU_WORKLOADS)
-def test_no_sm_of_an_h100_has_a_tenth_more_than_the_mean(name):
+@pytest.mark.parametrize("kernels", ["triton", "mosaic"])
+def test_no_sm_of_an_h100_has_a_tenth_more_than_the_mean(name, kernels):
     workload = GPU_WORKLOADS[name]
-    assert 1 <= offline.balance(*workload.shapes(), **workload.options) <= 1.10
+    assert 1 <= offline.balance(*workload.shapes(), backend=kernels, **workload.options) <= 1.10
 
 
 def test_the_replay_sees_an_idle_gpu():

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import subjaxprs
 
 from jaxattn.backends.mosaic.interpreter.evaluate import run_grid
 from jaxattn.backends.mosaic.interpreter.memory import Global
@@ -20,8 +21,7 @@ def run[R](kernel: Callable[[Any, R], R], operands: Any, results: Any) -> R:
     """`kernel(operands, results)`, for named tuples of arrays. Results that are arrays are updated in place."""
     inputs = {name: x for name, x in operands._asdict().items() if x is not None}
     updated = {name: x for name, x in results._asdict().items() if isinstance(x, jax.Array)}
-    fresh = {name: x for name, x in results._asdict().items() if isinstance(x, jax.ShapeDtypeStruct)}
-    outputs = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in (updated | fresh).items()}
+    outputs = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in results._asdict().items() if x is not None}
 
     def traced(operands: Any, arrays: list[jax.Array]) -> R:
         return kernel(operands, results._replace(**dict(zip(updated, arrays, strict=True))))
@@ -32,17 +32,19 @@ def run[R](kernel: Callable[[Any, R], R], operands: Any, results: Any) -> R:
         buffers = [Global(name, np.asarray(x), False) for name, x in zip(inputs, read, strict=False)]
         for name, x in zip(outputs, written, strict=True):
             buffers.append(Global(name, np.asarray(x), True))
-            if name in fresh:
+            if name not in updated:
                 np.asarray(x).fill(np.nan)  # so that a value which is never written shows
         with np.errstate(all="ignore"):
             run_grid(launch, buffers)
 
-    aliases = {len(inputs) + i: i for i in range(len(updated))}
+    aliases = {len(inputs) + i: list(outputs).index(name) for i, name in enumerate(updated)}
     call = buffer_callback(callback, list(outputs.values()), input_output_aliases=aliases, vmap_method="sequential")
     return results._replace(**dict(zip(outputs, call(*inputs.values(), *updated.values()), strict=True)))
 
 
 def _find_launch(jaxpr: Any) -> Any:
-    (call,) = (eqn.params["call"] for eqn in jaxpr.eqns if eqn.primitive.name == "custom_vmap_call")
-    (launch,) = call.jaxpr.eqns
-    return launch
+    """The equation that launches the grid, which lies inside a few others."""
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "mpmd_map":
+            return eqn
+    return next(filter(None, map(_find_launch, subjaxprs(jaxpr))), None)

@@ -43,7 +43,7 @@ def evaluate(thread: Thread, jaxpr: Any, arguments: Sequence[Any]) -> _Running:
     def read(variables: Sequence[Any]) -> list[Any]:
         return [v.aval.dtype.type(v.val) if isinstance(v, Literal) else values[v] for v in variables]
 
-    for eqn in equations(jaxpr):
+    for eqn in jaxpr.eqns:
         name, operands = eqn.primitive.name.removesuffix("_p"), read(eqn.invars)
         if name in ARITHMETIC:
             results = [ARITHMETIC[name](*operands, **eqn.params)]
@@ -55,10 +55,6 @@ def evaluate(thread: Thread, jaxpr: Any, arguments: Sequence[Any]) -> _Running:
             raise NotImplementedError(f"the interpreter does not know the operation {name}")
         values.update(zip(eqn.outvars, results, strict=False))
     return read(jaxpr.outvars)
-
-
-def equations(jaxpr: Any) -> Sequence[Any]:
-    return jaxpr.eqns
 
 
 def _inputs(jaxpr: Any) -> list[Any]:

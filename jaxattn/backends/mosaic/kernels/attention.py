@@ -1,5 +1,7 @@
 """One kernel: a persistent grid whose blocks have a warpgroup for each role."""
 
+import functools
+import zlib
 from collections.abc import Callable
 
 import jax
@@ -14,46 +16,47 @@ from jaxattn.backends.mosaic.kernels.shared import Shared, allocate
 from jaxattn.backends.mosaic.kernels.spec import Operands, Results, Spec
 from jaxattn.backends.mosaic.kernels.widen import widen
 
+# Warpgroup lowering cannot reshape a reference inside a single warp, as the loader does.
+_LOWERING = plgpu.LoweringSemantics.Lane
+
 
 def attention(spec: Spec, workers: int, operands: Operands, results: Results) -> Results:
     """A result that is an array is updated in place, and one that is a shape and dtype is allocated."""
-    slabs, quantised = spec.tile.slabs, spec.pool.quantised
-    fresh = Results(*(x if isinstance(x, jax.ShapeDtypeStruct) else None for x in results))
-    updated = Results(*(jax.new_ref(x) if isinstance(x, jax.Array) else None for x in results))
-
-    def body(operands: Operands, updated: Results, fresh: Results, shared: Shared) -> None:
-        results, role = _either(fresh, updated), lax.axis_index("role")
-
-        def run(when: jax.Array, registers: int, job: Callable[[], None]) -> None:
-            @pl.when(when)
-            def _() -> None:
-                if spec.tile.wide:  # the compute warpgroups take the registers that the others do not need
-                    plgpu.set_max_registers(registers, action="increase" if registers > 168 else "decrease")
-                job()
-
-        if spec.tile.wide:
-            run(role < slabs, 224 if quantised else 240, lambda: prefill(spec, operands, results, shared, role))
-        else:
-            run(role < slabs, 0, lambda: decode(spec, operands, results, shared))
-        run(role == slabs, 24, lambda: load(spec, operands, shared))
-        if quantised:
-            run(role > slabs, 40, lambda: widen(spec, operands, shared))
-
-    (made,) = plgpu.kernel(
-        body,
-        out_type=[fresh],
+    identity = repr((spec, jax.tree.map(lambda x: x.shape, (operands, results))))
+    kernel = plgpu.kernel(
+        functools.partial(_block, spec),
+        out_type=(),
         scratch_types=[allocate(spec)],
         grid=(workers,),
         grid_names=("worker",),
-        num_threads=slabs + 1 + quantised,
+        num_threads=spec.tile.slabs + 1 + spec.pool.quantised,
         thread_name="role",
-        kernel_name="mosaic_prefill" if spec.tile.wide else "mosaic_decode",
+        kernel_name=f"mosaic_{'prefill' if spec.tile.wide else 'decode'}_{zlib.crc32(identity.encode()):08x}",
         compiler_params=plgpu.CompilerParams(
-            approx_math=True, reduction_scratch_bytes=1024, lowering_semantics=plgpu.LoweringSemantics.Lane
+            approx_math=True, reduction_scratch_bytes=1024, lowering_semantics=_LOWERING
         ),
-    )(operands, updated)
-    return _either(made, jax.tree.map(jax.freeze, updated))
+    )
+
+    def launch(refs: Results) -> None:
+        kernel(operands, refs)
+
+    arrays = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else lax.empty(x.shape, x.dtype), results)
+    return pl.run_state(launch)(arrays)
 
 
-def _either(first: Results, second: Results) -> Results:
-    return Results(*(b if a is None else a for a, b in zip(first, second, strict=True)))
+def _block(spec: Spec, operands: Operands, results: Results, shared: Shared) -> None:
+    role, slabs = lax.axis_index("role"), spec.tile.slabs
+
+    def run(when: jax.Array, job: Callable[[], None], registers: int) -> None:
+        @pl.when(when)
+        def _() -> None:
+            if spec.tile.wide:  # the compute warpgroups take the registers that the others do not need
+                plgpu.set_max_registers(registers, action="increase" if registers > 128 else "decrease")
+            job()
+
+    arguments = spec, operands, results, shared
+    compute = functools.partial(prefill, *arguments, role) if spec.tile.wide else functools.partial(decode, *arguments)
+    run(role < slabs, compute, 224 if spec.pool.quantised else 240)
+    run(role == slabs, lambda: load(spec, operands, shared), 24)
+    if spec.pool.quantised:
+        run(role > slabs, lambda: widen(spec, operands, shared), 40)

@@ -43,8 +43,10 @@ class Frame:
     def row_numbers(self) -> jax.Array:
         return plgpu.broadcasted_iota(jnp.int32, (self.tile.slab_size,), 0, layout=self.row_layout)
 
-    def key_numbers(self) -> jax.Array:
-        return plgpu.broadcasted_iota(jnp.int32, self.shape(self.tile.keys), self.axis, layout=_WGMMA)
+    def key_numbers(self) -> tuple[jax.Array, jax.Array]:
+        """As a sum. In prefill one term is a constant and the other takes two registers; the whole would take 32."""
+        keys = plgpu.broadcasted_iota(jnp.int32, self.shape(self.tile.keys), self.axis, layout=_WGMMA)
+        return keys & -8, keys & 7
 
     def spread(self, per_row: jax.Array, n: int) -> jax.Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(per_row, self.shape(n), [1 - self.axis]), _WGMMA)

@@ -45,7 +45,7 @@ class Ring(NamedTuple):
         plgpu.commit_smem()
         plgpu.barrier_arrive(self.full.at[slot])
 
-    def wait(self, slot: jax.Array) -> None:
+    def wait(self, slot: jax.Array | int) -> None:
         plgpu.barrier_wait(self.full.at[slot])
 
     def release(self, slot: jax.Array | int) -> None:

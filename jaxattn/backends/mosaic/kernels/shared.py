@@ -26,8 +26,8 @@ class Shared(NamedTuple):
     k_bytes: Ring | None  # slots: [stages, keys, D], for an fp8 cache
     v_bytes: Ring | None
     out: Ref  # [slabs * out_panels, slab_size, 64], and as boxes
-    weights: Ref | None  # [slab_size, keys], for decode
-    turns: Ref | None  # a barrier for each of prefill's compute warpgroups
+    weights: Ref  # [slab_size, keys] in decode, else None
+    turns: Ref  # in prefill, a barrier for each compute warpgroup; else None
 
 
 def allocate(spec: Spec) -> Shared:

@@ -89,8 +89,9 @@ class Softmax:
         if cap is not None:
             scores, scale = _tanh(scores * (scale * (1 / (cap * LOG2_E))), precise=cap > 256), cap * LOG2_E
         if self.slopes is not None:
-            here = frame.spread((self._positions() - start).astype(jnp.float32), keys)
-            distance = jnp.abs(here - frame.key_numbers().astype(jnp.float32))
+            coarse, fine = frame.key_numbers()
+            here = frame.spread(self._positions() - start, keys) - fine
+            distance = jnp.abs(here.astype(jnp.float32) - coarse.astype(jnp.float32))
             scores, scale = scores * scale - frame.spread(self.slopes, keys) * distance, 1.0
         at_edge = self.shared_end - start < keys
         if self.spec.window.left is not None:
@@ -107,9 +108,7 @@ class Softmax:
 
     def _mask(self, start: jax.Array, scores: jax.Array) -> jax.Array:
         frame, slab, window, count = self.frame, self.slab, self.spec.window, self.spec.tile.keys
-        keys, positions = frame.key_numbers(), self._positions()
-        # Split so, one part is a constant and the other is one of two values. Whole, each would hold a register.
-        coarse, fine = keys & -8, keys & 7
+        (coarse, fine), positions = frame.key_numbers(), self._positions()
         if window.right is None:
             visible = coarse < slab.key_end - start - fine
         else:
@@ -123,7 +122,7 @@ def query_heads(spec: Spec, slab: Work) -> jax.Array:
     return slab.kv_head * spec.group + work.remainder(slab.first_row + Frame(spec.tile).row_numbers(), spec.group)
 
 
-def clear_strays(spec: Spec, piece: Work, start: jax.Array, values: list[Ref]) -> None:
+def clear_strays(spec: Spec, piece: Work, start: jax.Array, values: list[Ref], *, may_begin: bool = True) -> None:
     """Zero the values that came in a box with the piece's own. Their weight is 0, but they may be NaN."""
     begin, end = piece.key_begin - start, piece.key_end - start
 
@@ -136,7 +135,7 @@ def clear_strays(spec: Spec, piece: Work, start: jax.Array, values: list[Ref]) -
                 ref[...] = jnp.where((keys >= begin) & (keys < end), ref[...], jnp.zeros((), ref.dtype))
         plgpu.commit_smem()
 
-    for edge in (end,) if spec.window.left is None else (begin, end):
+    for edge in (begin, end) if may_begin and spec.window.left is not None else (end,):
         inside = edge.astype(jnp.uint32) < spec.tile.keys
         pl.when(inside & (work.remainder(edge, spec.box_keys) != 0))(functools.partial(clear, edge))
 

@@ -15,7 +15,7 @@ from jaxattn.backends.mosaic.kernels.spec import Operands, Spec
 
 type _Cursors = tuple[jax.Array, jax.Array]
 
-_VALUES_PER_STEP = 4096  # 32 for each thread
+_VALUES_PER_STEP = 4096  # what fits in the few registers that prefill leaves
 
 
 def widen(spec: Spec, operands: Operands, shared: Shared) -> None:
@@ -34,7 +34,7 @@ def widen(spec: Spec, operands: Operands, shared: Shared) -> None:
 
 def _convert(spec: Spec, source: Ring, target: Ring, cursors: _Cursors, dtype: np.dtype) -> _Cursors:
     read, write = cursors
-    step = _VALUES_PER_STEP // spec.pool.head_dim
+    step = _VALUES_PER_STEP // spec.pool.head_dim if spec.tile.wide else spec.tile.keys
     source.wait(read)
     target.acquire(write)
     for first in range(0, spec.tile.keys, step):
