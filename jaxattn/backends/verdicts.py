@@ -30,9 +30,12 @@ def device_key(target: Target) -> str:
     return f"{target.name}, {target.gpu.num_sms} SMs" if target.gpu else target.name
 
 
+def folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jaxattn")
+
+
 def path_for(device: str) -> Path:
-    folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(folder, "jaxattn", re.sub(r"\W+", "-", device).lower() + ".json")
+    return folder() / (re.sub(r"\W+", "-", device).lower() + ".json")
 
 
 @functools.cache
@@ -83,8 +86,8 @@ def save(device: str, backend: str, verdict: str, tiles: dict[str, dict[str, int
     entry["tiles"][backend] = entry["tiles"].get(backend, {}) | tiles if verdict == PASSED else {}
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # so that a reader never sees half of a file
-        draft = Path(folder, path.name)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # so that a reader never sees half of a file
+        draft = Path(scratch, path.name)
         draft.write_text(json.dumps({"format": _FORMAT, "checksum": _checksum(entries), "entries": entries}, indent=2))
         draft.replace(path)
     _load.cache_clear()

@@ -65,9 +65,9 @@ class MosaicBackend:
             partials = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*scratch, head_dim), scratch))
             kernel = functools.partial(attention, _spec(problem, tile), job.workers)
             run = functools.partial(interpreter.run, kernel) if self.interpret else kernel
-            results = run(_operands(problem, schedule, grouped), Results(out, lse, *partials))
+            results: Results = run(_operands(problem, schedule, grouped), Results(out, lse, *partials))
             slabs = tile.slab_rows(problem.group), tile.slab_size
-            out, lse = self._triton.merge(problem, schedule, None if index else plan.owned, *results, slabs)
+            out, lse = self._triton.merge(problem, schedule, None if index else plan.owned, *results, slabs=slabs)
         return out.reshape(problem.q.shape), None if lse is None else lse.reshape(tokens, heads)
 
     def write(self, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
@@ -91,7 +91,12 @@ def _operands(problem: Problem, schedule: Schedule, grouped: tuple[int, ...]) ->
     flat = (None if x is None else x.reshape(-1) for x in (*small, options.alibi_slopes, options.sinks))
     q = problem.q.astype(problem.dot_dtype).reshape(grouped)
     pool = k, v if isinstance(pages.data, tuple) else None
-    return Operands(schedule.worker_starts, schedule.pieces, q, *pool, table, problem.lengths.key_start_loc, *flat)
+    operands = Operands(schedule.worker_starts, schedule.pieces, q, *pool, table, problem.lengths.key_start_loc, *flat)
+    # XLA would fuse a slice into the call, which then leaves the CUDA graph, and fails unless the slice is aligned to
+    # 256 bytes. A slice of a pool is aligned, and is better left in place than copied.
+    spared = () if table is None else ("k", "v")
+    fenced = {name: x for name, x in operands._asdict().items() if name not in spared}
+    return operands._replace(**jax.tree.map(jax.lax.optimization_barrier, fenced))
 
 
 def _at_least_two_pages(pool: Pool, array: jax.Array) -> jax.Array:

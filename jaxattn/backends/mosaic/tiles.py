@@ -41,6 +41,15 @@ class Tile:
         """How many of a slab's rows are used: whole tokens, unless even one does not fit."""
         return self.slab_size // group * group or self.slab_size
 
+    def rivals(self) -> list["Tile"]:
+        """Other tiles that take no more shared memory: shallower rings, or shorter blocks in longer ones."""
+        k, v, fp8 = self.k_stages, self.v_stages, self.fp8_stages
+        others = [(self.keys, min(k, 2), min(v, 2), min(fp8, 2))]
+        others += [(self.keys, v, k, fp8)] if k >= self.slabs else []
+        others += [(self.keys, 2, 2, fp8 - 2)] if (k, v) == (1, 1) and fp8 > 2 else []
+        others += [(64, 2 * k, 2 * v, 2 * fp8)] if self.keys == 128 else []
+        return [tile for tile in dict.fromkeys(Tile(self.rows, *other) for other in others) if tile != self]
+
 
 def narrow_tile(rows: int, head_dim: int, fp8: bool) -> Tile:
     """For decode: rings of 192 KiB, or as near to that as the queries leave room for."""

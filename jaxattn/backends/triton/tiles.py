@@ -1,4 +1,4 @@
-"""Tile shapes for the attention kernel. They come from the compiler's figures; `benchmarks.gpu_check` sweeps them."""
+"""Tile shapes for the attention kernel. They come from the compiler's figures; `jaxattn tune` sweeps others."""
 
 import dataclasses
 
@@ -18,6 +18,18 @@ class Tile:
             size = getattr(self, name)
             if size < 16 or size & (size - 1):
                 raise ValueError(f"a tile's {name} must be a power of two from 16, got {size}")
+
+    def rivals(self) -> list["Tile"]:
+        """Other tiles that are worth timing. Some may not fit a GPU's shared memory."""
+        rows, keys, warps, stages, workers = dataclasses.astuple(self)
+        half = max(keys // 2, 16)
+        others = [(rows, half, warps, stages + 2, workers), (rows, keys, warps, stages + 2, workers)]
+        if workers > 1:
+            others += [(rows, keys, warps, stages, workers + 1), (rows, half, warps, stages + 2, 2 * workers)]
+            others += [(rows, 2 * keys, 2 * warps, stages, workers // 2)]
+        else:
+            others += [(rows, half, warps, stages, workers), (rows // 2, half, warps // 2, stages, 2)]
+        return [tile for tile in dict.fromkeys(Tile(*other) for other in others) if tile != self]
 
 
 # A key's address depends on a load from the block table, so Triton spends half of the stages on page ids. Five stages

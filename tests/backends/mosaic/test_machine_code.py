@@ -69,3 +69,11 @@ def test_unpaged_keys_are_read_in_place_inside_a_scan():
     q, k = jax.ShapeDtypeStruct((251, 32, 128), BF16), jax.ShapeDtypeStruct((100_003, 8, 128), BF16)
     report = offline.report(layers, q, k, np.zeros(3, np.int32))
     assert len(mosaic_kernels(report)) == 2 and report.temp_bytes < k.size
+
+
+def test_sliced_operands_reach_the_kernel_aligned_and_inside_the_graph():
+    def attend(q, k, starts):
+        return ja.varlen_attention(q[1:5], k[1:], k[:-1], starts[:64], starts[1:65], backend="mosaic")
+
+    report = offline.report(attend, np.zeros((8, 1, 64), BF16), np.zeros((513, 1, 64), BF16), np.zeros(70, np.int32))
+    assert mosaic_kernels(report) and report.uncaptured == () and "dynamic-slice-fusion" not in report.hlo

@@ -15,6 +15,8 @@ from jaxattn.backends.mosaic.interpreter.ordering import KernelFault
 from jaxattn.backends.target import Gpu
 from tests.cases import BF16, E4M3, Case
 
+pytestmark = pytest.mark.mosaic
+
 SYNCHRONISATIONS = {"barrier_wait", "barrier_arrive", "commit_smem", "wgmma_wait", "wait_smem_to_gmem"}
 # Several pieces, long enough to go round every ring, that start and end in the middle of a page.
 LENGTHS = {"prefill": [(70, 1190), (9, 27), (9, 11)], "decode": [(1, 1190), (1, 27), (2, 1110), (1, 11)]}

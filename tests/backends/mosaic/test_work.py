@@ -12,6 +12,8 @@ from jaxattn.backends.traffic import count_traffic
 from jaxattn.offline.workloads import Workload
 from tests.cases import BF16, E5M2, F32, Case
 
+pytestmark = pytest.mark.mosaic
+
 SMALL = Workload((), num_heads=8, num_kv_heads=2, head_dim=64)
 
 

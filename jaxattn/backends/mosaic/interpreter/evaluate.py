@@ -6,7 +6,6 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import Literal
 
 from jaxattn.backends.mosaic.interpreter.arithmetic import ARITHMETIC
 from jaxattn.backends.mosaic.interpreter.instructions import INSTRUCTIONS, find_barrier
@@ -41,7 +40,7 @@ def evaluate(thread: Thread, jaxpr: Any, arguments: Sequence[Any]) -> _Running:
     values = dict(zip(_inputs(jaxpr), arguments, strict=True))
 
     def read(variables: Sequence[Any]) -> list[Any]:
-        return [v.aval.dtype.type(v.val) if isinstance(v, Literal) else values[v] for v in variables]
+        return [v.aval.dtype.type(v.val) if hasattr(v, "val") else values[v] for v in variables]
 
     for eqn in jaxpr.eqns:
         name, operands = eqn.primitive.name.removesuffix("_p"), read(eqn.invars)

@@ -80,6 +80,7 @@ def _find_pages(spec: Spec, operands: Operands, piece: Work, start: jax.Array, n
     # Mosaic may fold the outer axes into one, so only a page past the end of the whole array is surely outside it.
     outside = jnp.int32(math.prod(operands.k.shape[: spec.pool.axes.index("page") + 1]))
     boxes: list[_Box] = []
+    token: jax.Array | int
     for offset in range(0, spec.tile.keys, spec.box_keys):
         if spec.tile.keys % page_size:
             column, token = work.quotient(start + offset, page_size), work.remainder(start + offset, page_size)

@@ -16,7 +16,7 @@ from jaxattn.backends.mosaic.kernels.ring import Ring
 from jaxattn.backends.mosaic.kernels.spec import Ref, Spec
 from jaxattn.backends.mosaic.tiles import PANEL
 
-_SWIZZLE = 128
+_TILING, _SWIZZLE = plgpu.TilingTransform((8, PANEL)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 
 class Shared(NamedTuple):
@@ -77,13 +77,12 @@ def operand(spec: Spec, ring: Ring, slot: jax.Array, width: int) -> list[Ref]:
 
 
 def _tiled(shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    tiling = plgpu.TilingTransform((8, PANEL))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(_SWIZZLE)))
+    return plgpu.SMEM(shape, dtype, transforms=(_TILING, _SWIZZLE))
 
 
 def _panels(count: int, rows: int, dtype: np.dtype) -> Any:
     shape = count, rows, PANEL
     if dtype.itemsize == 4:  # too wide to swizzle, and never given to wgmma
         return plgpu.RefUnion(*[plgpu.SMEM(shape, dtype)] * 2)
-    boxes = plgpu.SMEM(shape, dtype, transforms=(plgpu.SwizzleTransform(_SWIZZLE),))
+    boxes = plgpu.SMEM(shape, dtype, transforms=(_SWIZZLE,))
     return plgpu.RefUnion(_tiled(shape, dtype), boxes)

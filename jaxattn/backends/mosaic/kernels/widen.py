@@ -1,5 +1,7 @@
 """The warpgroup that turns an fp8 cache's bytes into 16-bit operands, exactly."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,7 +49,7 @@ def _convert(spec: Spec, source: Ring, target: Ring, cursors: _Cursors, dtype: n
     return source.after(read), target.after(write)
 
 
-def _layout(spec: Spec) -> plgpu.Layout:
+def _layout(spec: Spec) -> Any:
     """Each thread reads 8 bytes and writes 16. Half a warp reads 128 bytes in a row, so no banks conflict."""
     if spec.pool.head_dim == 64:
         return plgpu.Layout.TILED(Tiling(((16, 64), (4, 64), (8,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
