@@ -9,7 +9,7 @@ comma := ,
 # Trust the system's certificates, as pip does.
 export UV_SYSTEM_CERTS ?= 1
 
-.PHONY: setup demo test test-gpu-code lint test-floor test-install dry-run bench clean
+.PHONY: setup demo test test-mosaic test-gpu-code lint test-floor test-install dry-run bench peer clean
 
 setup: $(VENV)/.all
 
@@ -18,7 +18,10 @@ demo: $(VENV)/.models
 		"What is the capital of France?" "Explain gravity in one sentence." "Write a Python function that adds two numbers."
 
 test: $(VENV)/.all
-	$(VENV)/bin/python $(PYTEST) -m "not machine_code"
+	$(VENV)/bin/python $(PYTEST) -m "not machine_code and not mosaic"
+
+test-mosaic: $(VENV)/.all
+	$(VENV)/bin/python $(PYTEST) -m mosaic
 
 test-gpu-code: $(VENV)/.all
 	$(VENV)/bin/python $(PYTEST) -m machine_code
@@ -40,6 +43,9 @@ test-install: $(UV)
 bench: $(VENV)/.all
 	$(VENV)/bin/python -m benchmarks.cpu
 
+peer: $(VENV)/.flashinfer
+	$(VENV)/bin/python -m benchmarks.peer
+
 clean:
 	rm -rf $(VENV) $(FLOOR) build dist *.egg-info
 
@@ -55,6 +61,11 @@ $(VENV)/.models: pyproject.toml requirements/current.txt | $(UV)
 $(VENV)/.all: pyproject.toml requirements/current.txt | $(UV)
 	$(UV) pip install -q -p $(VENV) -c requirements/current.txt -e ".[cuda,torch,models,dev]"
 	touch $@ $(VENV)/.models
+
+# FlashInfer's full list of dependencies is several GB, and its attention needs few of them.
+$(VENV)/.flashinfer: $(VENV)/.all requirements/flashinfer.txt
+	$(UV) pip install -q -p $(VENV) --no-deps -r requirements/flashinfer.txt
+	touch $@
 
 $(FLOOR)/.all: pyproject.toml requirements/floor.txt | $(UV)
 	test -d $(FLOOR) || $(UV) venv -q -p $(VENV)/bin/python $(FLOOR)

@@ -15,9 +15,9 @@ import jax
 import torch
 
 import jaxattn as ja
-from benchmarks.timing import interleaved
 from benchmarks.torch_baseline import check_agreement, gather_and_sdpa
 from jaxattn.offline.workloads import CPU_WORKLOADS, Workload
+from jaxattn.tuning.timing import interleaved
 
 # Without these, Torch pays for page faults on each gathered copy, and its idle threads spin while JAX runs.
 # They are read when a process starts.

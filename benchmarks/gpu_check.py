@@ -5,20 +5,26 @@ goes. `DIR/log.txt` holds everything that was printed. It exits with status 1 if
 """
 
 import argparse
-import contextlib
 import importlib
 import json
 import os
-import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
-# Seconds. They add up to less than 8 minutes, and what a stage leaves over passes to the next.
-TIME_LIMITS = {"launch": 90, "conformance": 190, "timings": 105, "sweep": 85}
-_GRACE = 4
+from jaxattn.tuning.process import run_limited
+
+# Seconds. They add up to less than 10 minutes, and what a stage leaves over passes to the next.
+TIME_LIMITS = {
+    "launch": 45,
+    "mosaic_launch": 35,
+    "conformance": 130,
+    "mosaic_conformance": 150,
+    "timings": 90,
+    "check": 45,
+    "sweep": 80,
+}
 _DRY_RUN_SLOWDOWN = 4
 
 
@@ -29,34 +35,18 @@ def record(out: Path, stage: str, **result: Any) -> None:
     print(line, flush=True)
 
 
-def run_limited(command: list[str], seconds: float, log: Path, environment: dict[str, str]) -> str:
-    """Returns "passed", "failed" or "timed out". Whatever the command started is stopped with it."""
-    with log.open("a") as file:
-        root = Path(__file__).parents[1]
-        child = subprocess.Popen(command, stdout=file, stderr=file, cwd=root, env=environment, start_new_session=True)
-        try:
-            return "failed" if child.wait(seconds) else "passed"
-        except subprocess.TimeoutExpired:
-            os.killpg(child.pid, signal.SIGINT)  # pytest then reports what it has
-            time.sleep(_GRACE)
-            return "timed out"
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     parser.add_argument("--dry-run", action="store_true", help="use the interpreter, at tiny sizes; needs no GPU")
     parser.add_argument("--stages", nargs="+", choices=TIME_LIMITS, default=list(TIME_LIMITS))
+    parser.add_argument("--without-mosaic", action="store_true", help="as happens when its launch stage fails")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     out = args.out.resolve()
     if args.child:
         stages = importlib.import_module("benchmarks.gpu_stages")  # the parent must not touch the GPU
-        getattr(stages, args.stages[0])(stages.Run(out, args.stages[0], args.dry_run))
+        getattr(stages, args.stages[0])(stages.Run(out, args.stages[0], args.dry_run, args.without_mosaic))
         return 0
 
     out.mkdir(parents=True, exist_ok=True)
@@ -67,7 +57,10 @@ def main() -> int:
         command = [sys.executable, "-m", "benchmarks.gpu_check", "--child", "--out", str(out), "--stages", stage]
         deadline += TIME_LIMITS[stage] * (_DRY_RUN_SLOWDOWN if args.dry_run else 1)
         start = time.monotonic()
-        status = run_limited(command + ["--dry-run"] * args.dry_run, deadline - start, out / "log.txt", environment)
+        command += ["--dry-run"] * args.dry_run + ["--without-mosaic"] * (
+            args.without_mosaic or "mosaic_launch" in failed
+        )
+        status = run_limited(command, deadline - start, out / "log.txt", environment, Path(__file__).parents[1])
         record(out, stage, dry_run=args.dry_run, status=status, seconds=round(time.monotonic() - start, 1))
         if status != "passed":
             failed.append(stage)

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import importlib.metadata
+import itertools
 import os
 import subprocess
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -18,27 +19,12 @@ import torch
 
 import jaxattn as ja
 from benchmarks.gpu_check import record
-from benchmarks.timing import interleaved
 from benchmarks.torch_baseline import check_agreement, gather_and_sdpa
-from jaxattn.attention import paged_problem
+from jaxattn.backends.selection import refusal
 from jaxattn.backends.target import current_target
-from jaxattn.backends.triton.backend import TritonBackend
-from jaxattn.backends.triton.tiles import Tile
 from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
-
-# Rivals of the default tiles: rows, keys, warps, stages, workers per SM.
-SWEEPS = {
-    ("decode", "narrow"): [
-        (16, 64, 4, 7, 2),
-        (16, 64, 4, 5, 3),
-        (16, 32, 4, 7, 4),
-        (16, 128, 8, 5, 1),
-        (16, 32, 2, 5, 4),
-    ],
-    ("prefill", "wide"): [(128, 64, 8, 5, 1), (128, 64, 8, 7, 1), (64, 64, 4, 5, 2), (128, 128, 8, 3, 1)],
-    ("fp8", "narrow"): [(16, 32, 4, 7, 4), (16, 128, 8, 5, 1), (16, 32, 2, 7, 4), (64, 64, 4, 5, 2)],
-    ("skewed", "narrow"): [(16, 64, 4, 5, 3), (16, 32, 4, 7, 4)],
-}
+from jaxattn.tuning import child
+from jaxattn.tuning.timing import interleaved, repeat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +32,18 @@ class Run:
     out: Path
     stage: str
     dry: bool
+    without_mosaic: bool
 
-    @property
-    def backend(self) -> str:
-        return "triton-interpret" if self.dry else "triton"
+    def backends(self, *names: str) -> list[str]:
+        """Those of `names` that this GPU can run, or their interpreters. The others are recorded as left out."""
+        chosen = []
+        for name in (name + "-interpret" * self.dry for name in names):
+            reason = refusal(name, current_target())
+            if reason or (self.without_mosaic and name.startswith("mosaic")):
+                self.record(backend=name, left_out=reason or "it did not launch, or was not wanted")
+            else:
+                chosen.append(name)
+        return chosen
 
     @property
     def layers(self) -> int:
@@ -59,13 +53,9 @@ class Run:
         record(self.out, self.stage, dry_run=self.dry, **result)
 
     def sized(self, workload: Workload) -> Workload:
-        if not self.dry:
-            return workload
-        groups = tuple((min(n, 2), min(lq, 8), min(lk, 96)) for n, lq, lk in workload.groups)
-        window = workload.sliding_window and 32
-        return Workload(groups, window, workload.fp8, num_heads=4, num_kv_heads=1, head_dim=16)
+        return workload.shrunk() if self.dry else workload
 
-    def microseconds(self, calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    def microseconds(self, calls: dict[Any, Callable[[], Any]]) -> dict[Any, float]:
         """Per call. Several are queued before each wait, so that the GPU does not idle between launches."""
         repeats, rounds = (1, 1) if self.dry else (4, 5)
 
@@ -87,33 +77,43 @@ def launch(run: Run) -> None:
     run.record(device=target.name, platform=jax.devices()[0].client.platform_version, **versions)
     if target.gpu is None and not run.dry:
         sys.exit(f"JAX sees no NVIDIA GPU, only {target.name}; --dry-run needs none")
-    workload = run.sized(Workload(((2, 1, 1000), (1, 100, 300))))
-    q, cache, batch = workload.arguments()
-    out, cache = jax.jit(functools.partial(workload.step, backend=run.backend), donate_argnums=1)(q, cache, batch)
-    np.testing.assert_array_equal(cache.read(batch.slots(len(q), cache.page_size))[1], q[:, : cache.num_kv_heads])
-    run.record(difference_from_torch=check_agreement(out, gather_and_sdpa(workload, q, cache, batch)()))
+    _launch(run, "triton" + "-interpret" * run.dry)
 
 
-def conformance(run: Run) -> None:
-    report, workers = run.out / "conformance.xml", max(2, min(14, (os.cpu_count() or 1) - 2))
-    command = [sys.executable, "-m", "pytest", "tests/test_conformance.py", "--backends", run.backend, "-v"]
-    command += ["--tb=short", f"-n{workers}", "--dist=loadgroup", f"--junitxml={report}"]
-    done = subprocess.run(command + ["-k", "mixed_batch or fp8_worked"] * run.dry)
-    (suite,) = ElementTree.parse(report).getroot()
-    run.record(**{name: int(suite.attrib[name]) for name in ("tests", "failures", "errors", "skipped")})
-    sys.exit(done.returncode)
+def mosaic_launch(run: Run) -> None:
+    for backend in run.backends("mosaic"):
+        _launch(run, backend)
 
 
-def _repeat(attend: Callable[[jax.Array], jax.Array], count: int, q: jax.Array) -> list[jax.Array]:
-    """`count` calls in a row, as a model's layers make. The barriers keep XLA from merging them."""
-    outs: list[jax.Array] = []
-    for _ in range(count):
-        q, outs = jax.lax.optimization_barrier((q, [*outs, attend(q)]))
-    return outs
+def _launch(run: Run, backend: str) -> None:
+    for groups in ((2, 1, 1000),), ((2, 1, 1000), (1, 100, 300)):  # decode alone, and then with prefill
+        workload = run.sized(Workload(groups))
+        q, cache, batch = workload.arguments()
+        out, cache = jax.jit(functools.partial(workload.step, backend=backend), donate_argnums=1)(q, cache, batch)
+        np.testing.assert_array_equal(cache.read(batch.slots(len(q), cache.page_size))[1], q[:, : cache.num_kv_heads])
+        difference = check_agreement(out, gather_and_sdpa(workload, q, cache, batch)())
+        run.record(backend=backend, groups=groups, difference_from_torch=difference)
+
+
+def conformance(run: Run, name: str = "triton") -> None:
+    report, workers = run.out / f"conformance-{name}.xml", max(2, min(14, (os.cpu_count() or 1) - 2))
+    for backend in run.backends(name):
+        command = [sys.executable, "-m", "pytest", "tests/test_conformance.py", "--backends", backend, "-v"]
+        command += ["--tb=short", f"-n{workers}", "--dist=loadgroup", f"--junitxml={report}"]
+        done = subprocess.run(command + ["-k", "mixed_batch or fp8_worked"] * run.dry)
+        (suite,) = ElementTree.parse(report).getroot()
+        run.record(
+            backend=backend, **{key: int(suite.attrib[key]) for key in ("tests", "failures", "errors", "skipped")}
+        )
+        sys.exit(done.returncode)
+
+
+def mosaic_conformance(run: Run) -> None:
+    conformance(run, "mosaic")
 
 
 def _step(workload: Workload, backend: str, count: int, q: jax.Array, cache: ja.KVCache, batch: ja.Batch) -> list:
-    return _repeat(lambda q: ja.paged_attention(q, cache, batch, backend=backend, **workload.options), count, q)
+    return repeat(lambda q: ja.paged_attention(q, cache, batch, backend=backend, **workload.options), count, q)
 
 
 def _compile(step: Callable[..., list], workload: Workload) -> Any:
@@ -126,60 +126,44 @@ def timings(run: Run) -> None:
     copy_us = run.microseconds({"copy": functools.partial(torch.empty_like(block).copy_, block)})["copy"]
     run.record(copy_gb_per_s=2 * block.nbytes / copy_us / 1e3)
 
-    workloads = {name: run.sized(workload) for name, workload in GPU_WORKLOADS.items()}
+    backends, chosen = run.backends("triton", "mosaic"), ("mixed", "fp8") if run.dry else GPU_WORKLOADS
+    workloads = {name: run.sized(GPU_WORKLOADS[name]) for name in chosen}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         programs = {
-            name: [pool.submit(_compile, functools.partial(_step, w, run.backend, n), w) for n in (1, run.layers)]
-            for name, w in workloads.items()
+            (name, backend, count): pool.submit(_compile, functools.partial(_step, workload, backend, count), workload)
+            for (name, workload), backend, count in itertools.product(workloads.items(), backends, (1, run.layers))
         }
     for name, workload in workloads.items():
         arguments = jax.block_until_ready(workload.arguments())
-        one, many = (functools.partial(program.result(), *arguments) for program in programs[name])
+        calls: dict[Any, Callable[[], Any]] = {
+            key[1:]: functools.partial(program.result(), *arguments)
+            for key, program in programs.items()
+            if key[0] == name
+        }
         baseline = gather_and_sdpa(workload, *arguments)
-        difference = check_agreement(many()[-1], baseline())
-        us = run.microseconds({"one": one, "many": many, "torch": baseline})
-        layer_us = us["many"] / run.layers
-        run.record(
-            workload=name,
-            layer_us=layer_us,
-            alone_us=us["one"],
-            torch_us=us["torch"],
-            speed_up=us["torch"] / layer_us,
-            kv_gb_per_s=workload.kv_bytes / layer_us / 1e3,
-            tflop_per_s=workload.flops / layer_us / 1e6,
-            difference_from_torch=difference,
-        )
+        us = run.microseconds(calls | {"torch": baseline})
+        for backend in backends:
+            layer_us = us[backend, run.layers] / run.layers
+            run.record(
+                workload=name,
+                backend=backend,
+                layer_us=layer_us,
+                alone_us=us[backend, 1],
+                torch_us=us["torch"],
+                speed_up=us["torch"] / layer_us,
+                kv_gb_per_s=workload.kv_bytes / layer_us / 1e3,
+                tflop_per_s=workload.flops / layer_us / 1e6,
+                difference_from_torch=check_agreement(calls[backend, run.layers]()[-1], baseline()),
+            )
 
 
-def _step_on(backend: TritonBackend, workload: Workload, count: int, *arguments: Any) -> list:
-    problem = paged_problem(*arguments, **workload.options)
-    plan = backend.plan(problem)
-    return _repeat(lambda q: backend.attend(plan, dataclasses.replace(problem, q=q))[0], count, problem.q)
+def check(run: Run) -> None:
+    """What `jaxattn tune` checks. Nothing is stored."""
+    for backend in run.backends("mosaic", "triton"):
+        child.main("check", backend, [], functools.partial(run.record, backend=backend))
 
 
 def sweep(run: Run) -> None:
-    """Each rival tile beside the default, timed as `layer_us` is."""
-    gpu = current_target().gpu
-    default = TritonBackend(gpu) if gpu else TritonBackend.interpreted()
-    programs: dict[str, dict[Tile | None, Future]] = {}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for (name, kind), rivals in SWEEPS.items():
-            workload, programs[name] = run.sized(GPU_WORKLOADS[name]), {}
-            for tile in None, *(Tile(*values) for values in rivals[: 1 if run.dry else None]):
-                changes: dict[str, Any] = {kind: tile}
-                step = functools.partial(_step_on, dataclasses.replace(default, **changes), workload, run.layers)
-                programs[name][tile] = pool.submit(_compile, step, workload)
-    for name, by_tile in programs.items():
-        workload = run.sized(GPU_WORKLOADS[name])
-        arguments = jax.block_until_ready(workload.arguments())
-        want, usual = gather_and_sdpa(workload, *arguments)(), functools.partial(by_tile.pop(None).result(), *arguments)
-        for tile, program in by_tile.items():
-            if isinstance(program.exception(), NotImplementedError):  # it does not fit this GPU
-                run.record(workload=name, tile=str(tile), declined=str(program.exception()))
-                continue
-            call = functools.partial(program.result(), *arguments)
-            check_agreement(call()[-1], want)
-            us = run.microseconds({"default": usual, "tile": call})
-            run.record(
-                workload=name, tile=str(tile), layer_us=us["tile"] / run.layers, speed_up=us["default"] / us["tile"]
-            )
+    """The tiles that `jaxattn tune` tries."""
+    for backend in run.backends("mosaic", "triton"):
+        child.main("sweep", backend, [128], functools.partial(run.record, backend=backend))

@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,7 +11,9 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backends", default="xla,triton-interpret", help="what the `backend` fixture runs through")
+    parser.addoption(
+        "--backends", default="xla,triton-interpret,mosaic-interpret", help="what the `backend` fixture runs through"
+    )
 
 
 def pytest_configure(config):
@@ -23,7 +26,17 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        metafunc.parametrize("backend", metafunc.config.getoption("backends").split(","))
+        names = metafunc.config.getoption("backends").split(",")
+        marked = [pytest.param(name, marks=[pytest.mark.mosaic] * (name == "mosaic-interpret")) for name in names]
+        metafunc.parametrize("backend", marked)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_this_users_tuning(tmp_path_factory):
+    from jaxattn.backends import verdicts
+
+    with mock.patch.object(verdicts, "folder", return_value=tmp_path_factory.mktemp("tuning")):
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

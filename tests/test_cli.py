@@ -55,6 +55,14 @@ def test_float32_tokens_equal_those_of_transformers(greedy, capsys, name, prompt
     assert re.fullmatch(rf"Backend {name} on cpu: \d+ new tokens in .* tokens/s", err.splitlines()[-1])
 
 
+@pytest.mark.xdist_group("model")
+@pytest.mark.mosaic
+def test_the_mosaic_kernels_run_the_real_model(greedy, capsys):
+    flags = ["--json", "--dtype", "bfloat16", "--backend", "mosaic-interpret", "--max-new-tokens", "2"]
+    assert main(["generate", *flags, PROMPTS[1]]) == 0
+    assert json.loads(capsys.readouterr().out) == greedy(PROMPTS[1], 2)
+
+
 @pytest.fixture
 def folder(tmp_path):
     save_tiny(tmp_path, vocab_size=49152, hidden_size=16)
@@ -88,6 +96,7 @@ def test_a_local_folder_in_bfloat16(folder, capsys):
         (None, ["caf\udce9"], "not valid UTF-8"),
         (None, ["--chat", "hi"], "has no chat template"),
         (None, ["--backend", "triton", "hi"], "needs an NVIDIA GPU"),
+        (None, ["--backend", "mosaic-interpret", "--dtype", "float32", "hi"], "multiplies in bfloat16 or float16"),
     ],
 )
 def test_errors_are_one_line(folder, capsys, damage, arguments, message):
@@ -101,7 +110,8 @@ def test_errors_are_one_line(folder, capsys, damage, arguments, message):
 
 @pytest.mark.machine_code
 def test_report(capsys):
-    assert main(["report", "--workload", "long"]) == 0
+    assert main(["report", "--workload", "long", "--backend", "triton", "mosaic"]) == 0
     out = capsys.readouterr().out
     assert "536,870,920 updated in place, all in CUDA graphs" in out
-    assert re.findall(r"^  (\w+)_kernel +\d+ +\d+ +0 ", out, re.MULTILINE) == ["write", "attention", "merge"]
+    triton, mosaic = ["write", "attention", "merge"], ["write", "merge", "mosaic_decode"]
+    assert re.findall(r"^  (\w+?)(?:_kernel)? +\d+ +\d+ +0 ", out, re.MULTILINE) == [*triton, *mosaic]

@@ -49,7 +49,8 @@ def capture(module: ir.Module) -> Iterator[list[KernelReport]]:
 
 def _prepare(module: ir.Module) -> dict[str, int]:
     """Each kernel's shared memory, by name. Their hashes are changed, or one that is cached would not be printed."""
-    found, salt = {}, os.urandom(8)
+    found: dict[str, int] = {}
+    salt = os.urandom(8)
 
     def visit(operation: Any) -> ir.WalkResult:
         attributes = operation.attributes
@@ -68,7 +69,7 @@ def _prepare(module: ir.Module) -> dict[str, int]:
 
 def _shared_bytes(code: bytes) -> dict[str, int]:
     """The size is a constant, and the last operand of the launch."""
-    found = {}
+    found: dict[str, int] = {}
 
     def visit(operation: Any) -> ir.WalkResult:
         if operation.name.endswith("gpu.launch"):

@@ -1,7 +1,7 @@
 """The standard workloads on which the kernels are compiled, replayed and timed."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -62,6 +62,12 @@ class Workload:
             for count, queries, keys in self.groups
         )
         return pairs * 4 * self.num_heads * self.head_dim
+
+    def shrunk(self) -> Self:
+        """Small enough for the interpreters."""
+        groups = tuple((min(count, 2), min(queries, 9), min(keys, 157)) for count, queries, keys in self.groups)
+        window, group = self.sliding_window and 32, self.num_heads // self.num_kv_heads
+        return dataclasses.replace(self, groups=groups, sliding_window=window, num_heads=group, num_kv_heads=1)
 
     def batch(self, max_pages: int | None = None) -> Batch:
         counts = self.page_counts

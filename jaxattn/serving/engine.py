@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxattn.attention import paged_problem
+from jaxattn.backends.problem import Problem
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache
 from jaxattn.models.config import Config
@@ -38,6 +40,13 @@ def check_prompts(config: Config, prompts: Sequence[Sequence[int]], max_new_toke
             )
         if max(prompt) >= config.vocab_size:
             raise ValueError(f"prompt {number} has token {max(prompt)}, but the model knows {config.vocab_size}")
+
+
+def attention_of(config: Config, dtype: str) -> Problem:
+    """A call like the model's, in shapes alone, from which to tell the backend that will serve it."""
+    cache = jax.eval_shape(lambda: KVCache.zeros(1, PAGE_SIZE, config.num_kv_heads, config.head_dim, dtype=dtype))
+    q = np.zeros((1, config.num_heads, config.head_dim), jnp.dtype(dtype))
+    return paged_problem(q, cache, Batch.from_lengths([1], [1], [[0]]))
 
 
 def is_short_job(model: Llama, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> bool:

@@ -4,6 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+import jax
+
 
 def interleaved[K](calls: Mapping[K, Callable[[], object]], rounds: int) -> dict[K, float]:
     """The median seconds of each call, after one warm-up. Each call must wait for its own result."""
@@ -14,3 +16,11 @@ def interleaved[K](calls: Mapping[K, Callable[[], object]], rounds: int) -> dict
             call()
             samples[name].append(time.perf_counter() - start)
     return {name: statistics.median(seconds[1:]) for name, seconds in samples.items()}
+
+
+def repeat(attend: Callable[[jax.Array], jax.Array], count: int, q: jax.Array) -> list[jax.Array]:
+    """`count` calls in a row, as a model's layers make. The barriers keep XLA from merging them."""
+    outs: list[jax.Array] = []
+    for _ in range(count):
+        q, outs = jax.lax.optimization_barrier((q, [*outs, attend(q)]))
+    return outs

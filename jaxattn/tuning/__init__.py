@@ -1,0 +1,1 @@
+"""`jaxattn tune`: check the GPU backends on this machine's GPU, and find its best tiles."""

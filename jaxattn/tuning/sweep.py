@@ -1,0 +1,72 @@
+"""Time other tiles beside a backend's defaults."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxattn.attention import paged_problem
+from jaxattn.backends import xla
+from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
+from jaxattn.tuning.check import RAGGED, WrongResult, compare, poisoned
+from jaxattn.tuning.timing import interleaved, repeat
+
+_LAYERS, _ROUNDS = 16, 7
+_LEAST_GAIN = 1.02  # less than this may be noise
+
+
+class Sweep(NamedTuple):
+    launch: str  # the kind of launch
+    default: Any
+    microseconds: dict[Any, float]  # for a layer, by tile
+    refused: dict[Any, str]
+
+    @property
+    def winner(self) -> Any:
+        best = min(self.microseconds, key=self.microseconds.__getitem__)
+        return best if self.microseconds[best] * _LEAST_GAIN < self.microseconds[self.default] else self.default
+
+
+def sweep(kernels: Any, head_dim: int, *, small: bool) -> Iterator[Sweep]:
+    """`kernels` is a Triton or Mosaic backend. Decode and prefill are swept with a 16-bit cache, and then with fp8."""
+    for fp8 in (False,) if small else (False, True):
+        for wide, name in enumerate(("decode", "prefill")):
+            timed, ragged = (dataclasses.replace(w, head_dim=head_dim, fp8=fp8) for w in (GPU_WORKLOADS[name], RAGGED))
+            yield _sweep(kernels, *((timed.shrunk(), ragged.shrunk()) if small else (timed, ragged)), wide, small)
+
+
+def _sweep(kernels: Any, timed: Workload, ragged: Workload, wide: int, small: bool) -> Sweep:
+    launch, default = list(kernels.default_tiles(paged_problem(*timed.shapes())).items())[wide]
+    tiles = [default, *default.rivals()[: 1 if small else None]]
+    layers, rounds = (1, 1) if small else (_LAYERS, _ROUNDS)
+    # Without batch invariance the ragged batch would get a taller narrow tile than the one that is being tried.
+    problem = paged_problem(*poisoned(ragged), return_lse=True, batch_invariant=not wide)
+    want = xla.attend(problem)
+
+    def prepare(tile: Any) -> Any:
+        chosen = dataclasses.replace(kernels, tuned=((launch, tile),))
+        compare(chosen.attend(chosen.plan(problem), problem), want)
+        return jax.jit(functools.partial(_step, chosen, layers)).lower(*timed.shapes()).compile()
+
+    with ThreadPoolExecutor() as pool:
+        futures = {tile: pool.submit(prepare, tile) for tile in tiles}
+    programs, refused = {}, {}
+    for tile, future in futures.items():
+        try:
+            programs[tile] = future.result()
+        except (NotImplementedError, ValueError, WrongResult) as error:  # the first two: it does not fit this GPU
+            if tile == default:
+                raise
+            refused[tile] = str(error)
+    arguments = jax.block_until_ready(timed.arguments())
+    calls = {tile: lambda run=run: jax.block_until_ready(run(*arguments)) for tile, run in programs.items()}
+    return Sweep(launch, default, {t: s / layers * 1e6 for t, s in interleaved(calls, rounds).items()}, refused)
+
+
+def _step(kernels: Any, layers: int, *arguments: Any) -> list[jax.Array]:
+    problem = paged_problem(*arguments)
+    plan = kernels.plan(problem)
+    return repeat(lambda q: kernels.attend(plan, dataclasses.replace(problem, q=q))[0], layers, problem.q)
