@@ -11,13 +11,13 @@ export UV_SYSTEM_CERTS ?= 1
 
 .PHONY: setup demo test test-mosaic test-gpu-code lint test-floor test-install dry-run bench peer clean
 
-setup: $(VENV)/.all
+setup: $(VENV)/.flashinfer
 
 demo: $(VENV)/.models
 	$(VENV)/bin/jaxattn generate --chat --max-new-tokens 48 \
 		"What is the capital of France?" "Explain gravity in one sentence." "Write a Python function that adds two numbers."
 
-test: $(VENV)/.all
+test: $(VENV)/.flashinfer
 	$(VENV)/bin/python $(PYTEST) -m "not machine_code and not mosaic"
 
 test-mosaic: $(VENV)/.all

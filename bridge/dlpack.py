@@ -1,0 +1,174 @@
+"""Single arrays between the frameworks: the same memory, or an error."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from jaxattn.bridge import streams
+from jaxattn.torch_common import dtypes, values
+
+# Bytes. XLA needs the first of any array, and the Mosaic GPU kernels the second.
+_ALIGNMENT = {"cpu": 64, "cuda": 16}
+KERNEL_ALIGNMENT = {"cpu": 64, "cuda": 256}
+
+# What this module has lent or borrowed, so that taking such memory over can be refused before it does harm.
+_imports: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
+_exports: weakref.WeakValueDictionary[tuple[int, int], torch.UntypedStorage] = weakref.WeakValueDictionary()
+
+
+def to_jax(tensor: torch.Tensor) -> jax.Array:
+    """A JAX array on the memory of `tensor`, which it keeps alive. Never donate it.
+
+    On a GPU, JAX's work on it waits for what Torch's current stream holds now. Torch must not write to the tensor
+    again until that work is done.
+
+    Raises:
+        TypeError: JAX would narrow the dtype, as it does int64 unless `jax_enable_x64` is set.
+        ValueError: The tensor has gaps or is misaligned, so that only a copy would do.
+    """
+    array = borrow("tensor", tensor)
+    _imports[id(array)] = array
+    return array
+
+
+def to_torch(array: jax.Array) -> torch.Tensor:
+    """A Torch tensor on the memory of `array`, which it keeps alive.
+
+    On a GPU, Torch's current stream waits for the array. Do not donate the array while the tensor lives, and to write
+    from both frameworks use `SharedKVCache`.
+    """
+    if isinstance(array, jax.core.Tracer):
+        raise TypeError("array is traced, so it has no memory yet; call to_torch outside jax.jit")
+    if not isinstance(array, jax.Array):
+        raise TypeError(f"array must be a JAX array, got {type(array).__name__}")
+    if array.is_deleted():
+        raise ValueError("array has been donated or deleted; if a SharedKVCache took it over, use its torch() method")
+    device = torch_device("array", array)
+    streams.refuse_capture(device)
+    tensor = _lend(array, device)
+    storage = tensor.untyped_storage()
+    _exports[id(array), id(storage)] = storage
+    return tensor
+
+
+def call_jax(fn: Callable[..., Any], device: torch.device, *args: Any) -> Any:
+    """Run the jitted `fn` on `device`, with Torch tensors in and out. This is how a Torch operator calls JAX.
+
+    `args` are pytrees. A tensor among them is copied only if its strides, address or device demand it; other leaves
+    pass as they are. When this returns, Torch may use the results and overwrite the inputs, on its current stream.
+    """
+    target = jax_device(device)
+    streams.refuse_capture(device)
+    with jax.default_device(target):  # which decides the backend
+        outs = fn(*jax.tree.map(lambda x: _argument(x, device) if isinstance(x, torch.Tensor) else x, args))
+    return jax.tree.map(lambda out: _lend(out, device), outs)
+
+
+def _argument(tensor: torch.Tensor, device: torch.device) -> jax.Array | np.ndarray:
+    tensor = values.int32("an argument", tensor) if tensor.dtype == torch.int64 else tensor.detach()
+    if not tensor.ndim and tensor.is_cpu and tensor.dtype in (torch.float32, torch.int32):
+        return tensor.numpy().copy()  # several times quicker than DLPack
+    tensor = values.beside(tensor, device)
+    if not tensor.is_contiguous() or tensor.data_ptr() % KERNEL_ALIGNMENT[device.type] or tensor.is_pinned():
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return borrow("an argument", row_major(tensor))
+
+
+def row_major(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor, without the arbitrary strides of its size-1 axes, which JAX would take for a layout."""
+    return tensor.view(-1).view(tensor.shape) if 1 in tensor.shape else tensor
+
+
+def borrow(name: str, tensor: torch.Tensor) -> jax.Array:
+    """`to_jax`, for arrays that do not reach the user."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a Torch tensor, got {type(tensor).__name__}")
+    device, dtype = jax_device(tensor.device), dtypes.numpy_dtype(tensor.dtype)
+    if (narrowed := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
+        raise TypeError(f"{name} is {tensor.dtype}, which JAX would copy into {narrowed}; convert it to that first")
+    if tensor.layout != torch.strided or tensor.is_neg() or tensor.is_conj():
+        raise ValueError(f"{name} is sparse or lazily negated, so its memory does not hold its values; pass a clone")
+    if not tensor.numel():
+        return jax.device_put(np.empty(tensor.shape, dtype), device)
+    if not tensor.permute(memory_order(tensor)).is_contiguous():
+        raise ValueError(
+            f"{name} has gaps or overlaps (shape {tuple(tensor.shape)}, strides {tensor.stride()}), which JAX cannot "
+            "view; pass the tensor that it was cut from, or copy it with .contiguous()"
+        )
+    check_alignment(name, tensor, _ALIGNMENT[tensor.device.type])
+    with streams.current(tensor.device):
+        return jax.dlpack.from_dlpack(tensor.detach(), copy=False)
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The axes, from the outermost in memory."""
+    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+
+
+def check_alignment(name: str, tensor: torch.Tensor, alignment: int) -> None:
+    if offset := tensor.data_ptr() % alignment:
+        raise ValueError(
+            f"{name} must be aligned to {alignment} bytes for JAX to view it, and starts {offset} bytes past that; "
+            "allocate it by itself, or copy it with .clone()"
+        )
+
+
+def _lend(array: jax.Array, device: torch.device) -> torch.Tensor:
+    if not array.size:
+        return torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device=device)
+    tensor = torch.from_dlpack(array)
+    if tensor.is_cuda:
+        streams.release_retired()
+        stream = torch.cuda.current_stream(device)
+        weakref.finalize(tensor.untyped_storage(), streams.retire, array, stream).atexit = False
+    return tensor
+
+
+def jax_device(device: torch.device) -> Any:
+    if device.type not in _ALIGNMENT:
+        raise ValueError(f"the bridge takes tensors on the CPU or an NVIDIA GPU, got one on {device}")
+    try:
+        found = jax.local_devices(backend=device.type)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f'Torch has a tensor on {device}, but JAX has no such backend; install "jaxattn[cuda]", and see that '
+            f"JAX_PLATFORMS includes {device.type}"
+        ) from error
+    if device.type == "cpu":
+        return found[0]
+    for candidate in found:
+        if candidate.local_hardware_id == device.index:
+            streams.warn_if_preallocated(candidate)
+            return candidate
+    raise RuntimeError(f"Torch has a tensor on {device}, but JAX sees only {found}")
+
+
+def torch_device(name: str, array: jax.Array) -> torch.device:
+    device, *others = array.devices()
+    if others:
+        raise ValueError(f"{name} is sharded over {len(others) + 1} devices; pass one of its addressable_shards")
+    if device.platform == "cpu" or array.sharding.memory_kind == "pinned_host":
+        return torch.device("cpu")
+    if device.platform != "gpu" or not torch.cuda.is_available():
+        raise RuntimeError(f"{name} is on {device}, which Torch cannot use; for an NVIDIA GPU install its CUDA build")
+    streams.warn_if_preallocated(device)
+    return torch.device("cuda", device.local_hardware_id)
+
+
+def is_import(array: jax.Array) -> bool:
+    return _imports.get(id(array)) is array
+
+
+def is_exported(array: jax.Array) -> bool:
+    return any(owner == id(array) for owner, _ in list(_exports))
+
+
+def has_import(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether a live result of `to_jax` views the storage of one of `tensors`."""
+    starts = [array.unsafe_buffer_pointer() for array in list(_imports.values()) if not array.is_deleted()]
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return any(0 <= start - storage.data_ptr() < storage.nbytes() for start in starts for storage in storages)

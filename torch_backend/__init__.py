@@ -1,0 +1,1 @@
+"""The bridge's calls on FlashInfer, or in plain Torch."""

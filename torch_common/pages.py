@@ -1,0 +1,130 @@
+"""A cache in Torch tensors: its geometry, and writing to it."""
+
+import dataclasses
+from typing import Self
+
+import torch
+
+from jaxattn import checks
+from jaxattn.pool import Pool
+from jaxattn.torch_common import dtypes, values
+from jaxattn.torch_common.arguments import Options, Storage
+
+
+def pool_of(storage: Storage) -> Pool:
+    dtype = dtypes.numpy_dtype(storage.first.dtype)
+    return Pool.from_shape(tuple(storage.first.shape), dtype, storage.layout, storage.kv_axis)
+
+
+def scales_of(storage: Storage, pool: Pool) -> tuple[torch.Tensor, torch.Tensor]:
+    shapes = [()] if pool.num_layers is None else [(), (pool.num_layers,)]
+    return (
+        values.floats("k_scale", storage.k_scale, shapes, positive=True),
+        values.floats("v_scale", storage.v_scale, shapes, positive=True),
+    )
+
+
+def check_layer(layer: torch.Tensor | None, pool: Pool) -> None:
+    if pool.num_layers is None:
+        if layer is not None:
+            raise ValueError(f"layer must be None, because the cache has no layer axis; got {int(layer)}")
+    elif layer is None:
+        raise ValueError(f"layer is required, because the cache holds {pool.num_layers} layers")
+    elif not 0 <= int(layer) < pool.num_layers:
+        raise ValueError(f"layer is {int(layer)}, but the cache has 0 to {pool.num_layers - 1}")
+
+
+def check_device(device: torch.device, **tensors: torch.Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise ValueError(f"{name} must be on {device}, with the keys and values; got {tensor.device}")
+
+
+def checked_options(options: Options, heads: int, num_requests: int) -> Options:
+    """`options`, once the shapes and values of its tensors are known to be right."""
+    scale, q_scale, slopes, sinks = options[:4]
+    slope_shapes = [(heads,), (num_requests, heads)]
+    return options._replace(
+        scale=None if scale is None else values.floats("scale", scale, [()]),
+        q_scale=None if q_scale is None else values.floats("q_scale", q_scale, [()], positive=True),
+        alibi_slopes=None if slopes is None else values.floats("alibi_slopes", slopes, slope_shapes),
+        sinks=None if sinks is None else values.floats("sinks", sinks, [(heads,)], logits=True),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Pages:
+    """One layer of a cache. `k` and `v` are `[pages, tokens, Hkv, D]` views of it, whatever its layout."""
+
+    k: torch.Tensor
+    v: torch.Tensor
+    k_scale: torch.Tensor
+    v_scale: torch.Tensor
+    pool: Pool
+
+    @classmethod
+    def of(cls, storage: Storage) -> Self:
+        pool = pool_of(storage)
+        check_layer(storage.layer, pool)
+        k, v = storage.first.unbind(pool.axes.index("kv")) if storage.second is None else storage[:2]
+        k_scale, v_scale = scales_of(storage, pool)
+        if storage.layer is not None:
+            layer = int(storage.layer)
+            k, v, k_scale, v_scale = (x[layer] if x.ndim else x for x in (k, v, k_scale, v_scale))
+        if pool.layout == "HND":
+            k, v = k.transpose(1, 2), v.transpose(1, 2)
+        return cls(k, v, k_scale, v_scale, pool)
+
+    def stored(self, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Check a write, and return its `k` and `v` in the cache's format, and its slots."""
+        pool, device = self.pool, self.k.device
+        check_device(device, k=k, v=v)
+        wanted = (len(slots), pool.num_kv_heads, pool.head_dim)
+        for name, x in ("k", k), ("v", v):
+            if x.shape != wanted:
+                raise ValueError(f"{name} must have shape [len(slots), Hkv, D] = {wanted}, got {tuple(x.shape)}")
+        if any(
+            size > 1 and not stride for x in (self.k, self.v) for size, stride in zip(x.shape, x.stride(), strict=True)
+        ):
+            raise ValueError("kv is an expanded tensor, whose slots share memory; allocate it in full")
+        if self.k.numel() and self.k.data_ptr() == self.v.data_ptr():
+            raise ValueError("the cache's k and v are the same memory, so one would overwrite the other")
+        slots = values.int32("slots", slots)
+        if checks.checking():
+            for place in (slots >= pool.num_slots).nonzero()[:1].flatten().tolist():
+                raise ValueError(f"slots[{place}] is {int(slots[place])}, but the cache has 0 to {pool.num_slots - 1}")
+        return (
+            _encode(k, self.k_scale, self.k.dtype),
+            _encode(v, self.v_scale, self.k.dtype),
+            values.beside(slots, device),
+        )
+
+    def write(self, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
+        """A slot outside the pool writes nothing."""
+        k, v, slots = self.stored(k, v, slots)
+        if not len(slots) or not self.pool.num_slots:
+            return
+        # Dropping rows would make a shape depend on the data, and the host wait for a GPU. So a row that must not
+        # write repeats one that does, or, if there is none, puts back what slot 0 holds.
+        real = (slots >= 0) & (slots < self.pool.num_slots)
+        rows = torch.where(real, torch.arange(len(slots), device=slots.device), real.byte().argmax())
+        any_real = real.any()
+        slots = slots[rows].long() * any_real
+        page, token = slots // self.pool.page_size, slots % self.pool.page_size
+        for pages, new in (self.k, k), (self.v, v):
+            pages, new = as_bits(pages), as_bits(new)
+            pages[page, token] = torch.where(any_real, new[rows], pages[0, 0])
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Torch indexes integers of every width on every device, which is not so for fp8."""
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+
+
+def _encode(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if dtype not in dtypes.FP8:
+        return x.to(dtype)
+    # Given a divisor on the host, Torch's CUDA kernel multiplies by its reciprocal, which moves ties.
+    largest = torch.finfo(dtype).max
+    scaled = (x.float() / values.beside(scale, x.device)).clamp(-largest, largest)
+    return scaled.to(dtype).view(torch.uint8).masked_fill(scaled.isnan(), 0x7F).view(dtype)

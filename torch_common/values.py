@@ -1,0 +1,37 @@
+"""Check the values of small tensors. Those on a GPU are read only where skipping that could corrupt an index."""
+
+from collections.abc import Collection
+
+import numpy as np
+import torch
+
+from jaxattn import checks
+
+
+def int32(name: str, indices: torch.Tensor) -> torch.Tensor:
+    """An int64 tensor is read on the host, which on a GPU waits for its stream."""
+    if indices.dtype == torch.int64 and indices.numel():
+        for extreme in torch.stack(torch.aminmax(indices)).tolist():
+            if not checks.INT32_MIN <= extreme <= checks.INT32_MAX:
+                raise ValueError(f"{name} holds {extreme}, which does not fit in int32")
+    return indices.int()
+
+
+def floats(
+    name: str, value: torch.Tensor, shapes: Collection[tuple[int, ...]], *, positive: bool = False, logits: bool = False
+) -> torch.Tensor:
+    """A tensor of one of `shapes`. Values on the host must be finite, though `logits` may be -inf."""
+    if value.shape == (1,) and (1,) not in shapes and () in shapes:
+        value = value.reshape(())
+    if tuple(value.shape) not in shapes:
+        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, got {tuple(value.shape)}")
+    if value.is_cpu:
+        known = value.numpy()
+        if not (np.isfinite(known) | (logits & (known < 0))).all() or (positive and (known <= 0).any()):
+            raise ValueError(f"{name} must be {'positive and ' * positive}finite in float32, got {known}")
+    return value
+
+
+def beside(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Move a small tensor to `device` without waiting for it. Pinned memory would be read later, so there it waits."""
+    return tensor.to(device, non_blocking=device.type == "cuda" and not tensor.is_pinned())
