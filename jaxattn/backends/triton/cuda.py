@@ -57,8 +57,9 @@ def _compile(
         "num_warps": num_warps,
         "num_stages": num_stages,
         "enable_fp_fusion": True,
-        # XLA assembles the PTX with its own ptxas, which may be older than Triton's. PTX 8.7 knows sm_100 and sm_120.
-        "ptx_version": 87 if capability <= 100 or capability == 120 else 90,
+        # XLA assembles the PTX with its own ptxas, which may be older than Triton's. PTX 8.7 knows sm_120, and
+        # sm_100's block-scaled products need 8.8.
+        "ptx_version": 87 if capability < 100 or capability == 120 else 88 if capability == 100 else 90,
     }
     source = ASTSource(kernel, dict(signature), dict(constants), aligned)
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)

@@ -129,6 +129,7 @@ def _interpreting(memory: _Memory) -> Iterator[None]:
         "cast_impl": _cast,
         "create_fp_to_fp": _cast,
         "create_dot": _dot,
+        "create_dot_scaled": _dot_scaled,
         "binary_op": functools.partial(_binary_op, _builder.binary_op),
         "options": dataclasses.replace(_builder.options, sanitize_overflow=False),  # slow, and never asserted
         "get_bf16": lambda value: _from_numbers(np.array([value]), tl.bfloat16),
@@ -170,6 +171,20 @@ def _cast(source: Any, dtype: Any, *_: Any) -> Any:
 
 def _dot(a: Any, b: Any, c: Any, *_: Any) -> Any:
     return _Handle(np.matmul(_numbers(a), _numbers(b), dtype=np.float32) + c.data, c.dtype.scalar)
+
+
+def _dot_scaled(a: Any, a_scales: Any, a_format: Any, b: Any, b_scales: Any, b_format: Any, *rest: Any) -> Any:
+    """Triton 3.6 cannot interpret this at all. Scales are e4m3, or as plain bytes e8m0."""
+    _, a_packed_along_k, b_packed_along_k, c = rest
+    if {a_format.name, b_format.name} != {"E2M1"} or not (a_packed_along_k and b_packed_along_k):
+        raise NotImplementedError("only e2m1 operands that are packed along k are interpreted")
+
+    def decode(packed: np.ndarray, scales: Any) -> np.ndarray:
+        codes = np.stack([packed & 0xF, packed >> 4], -1).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+        factors = scales.data.view(_HELD_AS_BITS.get(scales.dtype.scalar, ml_dtypes.float8_e8m0fnu))
+        return (codes.reshape(*factors.shape, -1) * factors.astype(np.float32)[..., None]).reshape(len(packed), -1)
+
+    return _Handle(decode(a.data, a_scales) @ decode(b.data.T, b_scales).T + c.data, c.dtype.scalar)
 
 
 def _binary_op(stock: Callable[..., Any], a: Any, b: Any, op: Callable[..., np.ndarray]) -> Any:

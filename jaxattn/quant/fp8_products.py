@@ -1,0 +1,82 @@
+"""Products of fp8 matrices with one scale each. XLA hands them to cuBLASLt."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxattn import checks
+from jaxattn.quant import fp8, routes
+from jaxattn.quant.common import F32, FLOATS, compiled, multiplier, one_of, rounded, same_size
+
+# The last three are FlashInfer's kernels, which all take the same operands.
+_BACKENDS = ("auto", "xla", "cublas", "cudnn", "cutlass")
+
+
+def bmm_fp8(
+    A: jax.Array,
+    B: jax.Array,
+    A_scale: checks.Floats,
+    B_scale: checks.Floats,
+    dtype: DTypeLike = jnp.bfloat16,
+    backend: str = "auto",
+) -> jax.Array:
+    """`(A @ B) * A_scale * B_scale`, for e4m3 or e5m2 `[b, m, k]` and `[b, k, n]`, and scalar scales."""
+    A, B = checks.tensor("A", A, "b, m, k", fp8.FORMATS), checks.tensor("B", B, "b, k, n", fp8.FORMATS)
+    same_size("B", B, 0, "A", A, 0)
+    same_size("B", B, 1, "A", A, 2)
+    scales = multiplier("A_scale", A_scale), multiplier("B_scale", B_scale)
+    dtype = checks.dtype_among("dtype", dtype, FLOATS)
+    one_of("backend", backend, _BACKENDS)
+    return _multiply(A, B, *scales, None, dtype=dtype, route=routes.choose("xla", B))
+
+
+def scaled_fp8_mm(
+    a: jax.Array,
+    b: jax.Array,
+    scale_a: checks.Floats,
+    scale_b: checks.Floats,
+    out_dtype: DTypeLike = jnp.bfloat16,
+    bias: jax.Array | None = None,
+) -> jax.Array:
+    """`bmm_fp8` for e4m3 `[m, k]` and `[k, n]`. `bias` is `[n]`, and is added after rounding to `out_dtype`."""
+    a, b = checks.tensor("a", a, "m, k", [fp8.E4M3]), checks.tensor("b", b, "k, n", [fp8.E4M3])
+    same_size("b", b, 0, "a", a, 1)
+    scales = multiplier("scale_a", scale_a), multiplier("scale_b", scale_b)
+    dtype = checks.dtype_among("out_dtype", out_dtype, FLOATS)
+    if bias is not None:
+        bias = checks.tensor("bias", bias, "n", FLOATS)
+        same_size("bias", bias, 0, "b", b, 1)
+    return _multiply(a, b, *scales, bias, dtype=dtype, route=routes.choose("xla", b))
+
+
+@compiled
+def _multiply(
+    a: jax.Array,
+    b: jax.Array,
+    a_scale: jax.Array,
+    b_scale: jax.Array,
+    bias: jax.Array | None,
+    *,
+    dtype: np.dtype,
+    route: routes.Route,
+) -> jax.Array:
+    if route.gpu and route.gpu.capability >= 89 and fp8.E4M3 in (a.dtype, b.dtype) and a.size and b.size:
+        sums = _native(a, b.mT)
+    else:
+        sums = route.dot(a, b.mT)
+    out = sums * (a_scale * b_scale)
+    return (out if bias is None else rounded(out, dtype) + bias.astype(F32)).astype(dtype)
+
+
+def _native(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b.mT`, on fp8 tensor cores."""
+    batch = tuple(range(a.ndim - 2))
+    # cuBLASLt wants multiples of 16. XLA would pad too, but fails to compile a product with one row or column.
+    lhs, rhs = (jnp.pad(x, [(0, 0)] * len(batch) + [(0, -size % 16) for size in x.shape[-2:]]) for x in (a, b))
+    # Naming the algorithm keeps the product out of XLA's own kernels, which may widen the operands to float16, and
+    # turns off cuBLASLt's short accumulator.
+    dimensions = (((a.ndim - 1,), (b.ndim - 1,)), (batch, batch))
+    sums = lax.dot_general(lhs, rhs, dimensions, lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32, F32)
+    return sums[..., : a.shape[-2], : b.shape[-2]]

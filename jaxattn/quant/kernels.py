@@ -1,0 +1,179 @@
+"""Triton kernels for `A @ B.T` with block scales. A program takes one tile of the result, and one split of `k`."""
+
+import dataclasses
+
+import triton
+import triton.language as tl
+
+from jaxattn.backends.triton.kernels import fp8
+from jaxattn.backends.triton.kernels.common import wait_for_inputs
+
+_BAND = tl.constexpr(8)  # tiles of A that run side by side, so that what they read of B is still in L2
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """All that a kernel knows when it is compiled."""
+
+    capability: int
+    a_rows: int
+    b_rows: int
+    k: int
+    tile_a: int
+    tile_b: int
+    tile_k: int
+    steps: int  # tiles of k in one split
+    num_stages: int
+    transposed: bool  # whether the result is stored as [b_rows, a_rows]
+    block: int  # values of a row that share a scale
+    a_group: int  # rows that share a scale
+    b_group: int
+    native: bool  # whether the tensor cores take the format as it is
+
+
+@triton.jit
+def blockscale_kernel(
+    A: tl.tensor, B: tl.tensor, AScales: tl.tensor, BScales: tl.tensor, Out: tl.tensor, S: tl.constexpr
+) -> None:
+    """e4m3 operands. Each step is one run of 128, so the tensor cores' short accumulator never sums more than that."""
+    wait_for_inputs(S)
+    first_a, first_b = _locate(S)
+    a_rows, b_rows = _rows(first_a, S.tile_a, S.a_rows), _rows(first_b, S.tile_b, S.b_rows)
+    sums = tl.full((S.tile_a, S.tile_b), 0, tl.float32)
+    for i in tl.range(S.steps, num_stages=S.num_stages):  # named here, the stages also hold the scales
+        step = tl.program_id(1) * S.steps + i
+        a = _e4m3(_bytes(A, a_rows, step, S.tile_k, S.k), S)
+        b = _e4m3(_bytes(B, b_rows, step, S.tile_k, S.k), S)
+        a_scale = _run_scale(AScales, first_a, a_rows[:, None], step, S.a_group, S)
+        b_scale = _run_scale(BScales, first_b, b_rows[None, :], step, S.b_group, S)
+        sums += tl.dot(a, tl.trans(b)) * (a_scale * b_scale)
+    _store(Out, sums, first_a, first_b, S)
+
+
+@triton.jit
+def fp4_kernel(
+    A: tl.tensor,
+    B: tl.tensor,
+    AScales: tl.tensor,
+    BScales: tl.tensor,
+    Alpha: tl.tensor,
+    Out: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Packed e2m1 operands, with scale bytes in the 128x4 layout."""
+    wait_for_inputs(S)
+    first_a, first_b = _locate(S)
+    a_rows, b_rows = _rows(first_a, S.tile_a, S.a_rows), _rows(first_b, S.tile_b, S.b_rows)
+    sums = tl.full((S.tile_a, S.tile_b), 0, tl.float32)
+    for i in range(S.steps):
+        step = tl.program_id(1) * S.steps + i
+        a, b = _bytes(A, a_rows, step, S.tile_k // 2, S.k // 2), _bytes(B, b_rows, step, S.tile_k // 2, S.k // 2)
+        a_scales, b_scales = _swizzled(AScales, a_rows, step, S), _swizzled(BScales, b_rows, step, S)
+        if S.native:
+            if S.block == 16:
+                a_scales = a_scales.to(tl.float8e4nv, bitcast=True)
+                b_scales = b_scales.to(tl.float8e4nv, bitcast=True)
+            sums = tl.dot_scaled(a, a_scales, "e2m1", tl.trans(b), b_scales, "e2m1", sums)
+        else:
+            # The order of a sum does not matter, so the even and the odd values need not be interleaved again.
+            a_even, a_odd = _e2m1(a, a_scales, S)
+            b_even, b_odd = _e2m1(b, b_scales, S)
+            sums = tl.dot(a_odd, tl.trans(b_odd), tl.dot(a_even, tl.trans(b_even), sums))
+    _store(Out, sums * tl.load(Alpha), first_a, first_b, S)
+
+
+@triton.jit
+def _locate(S: tl.constexpr) -> tuple:
+    """The first rows of A and of B in this program's tile."""
+    A_TILES: tl.constexpr = (S.a_rows + S.tile_a - 1) // S.tile_a
+    PER_BAND: tl.constexpr = _BAND * ((S.b_rows + S.tile_b - 1) // S.tile_b)
+    top, within = tl.program_id(0) // PER_BAND * _BAND, tl.program_id(0) % PER_BAND
+    height = tl.minimum(A_TILES - top, _BAND)
+    return (top + within % height) * S.tile_a, within // height * S.tile_b
+
+
+@triton.jit
+def _rows(first: tl.tensor, TILE: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """Rows past the end repeat the last, so that loads need no mask. Their results are not stored."""
+    rows = first + tl.arange(0, TILE)
+    if COUNT % TILE != 0:
+        rows = tl.minimum(rows, COUNT - 1)
+    return rows.to(tl.int64)
+
+
+@triton.jit
+def _bytes(X: tl.tensor, rows: tl.tensor, step: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    columns = step * TILE + tl.arange(0, TILE)[None, :]
+    return _load(X + rows[:, None] * WIDTH + columns, columns, TILE, WIDTH)
+
+
+@triton.jit
+def _swizzled(Scales: tl.tensor, rows: tl.tensor, step: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    TILE: tl.constexpr = S.tile_k // S.block
+    WIDTH: tl.constexpr = S.k // S.block
+    columns = step * TILE + tl.arange(0, TILE)[None, :]
+    starts = rows // 128 * ((WIDTH + 3) // 4 * 512) + rows % 32 * 16 + rows % 128 // 32 * 4
+    offsets = tl.max_contiguous(tl.multiple_of(columns // 4 * 512 + columns % 4, (1, 4)), (1, 4))
+    return _load(Scales + starts[:, None] + offsets, columns, TILE, WIDTH)
+
+
+@triton.jit
+def _load(pointers: tl.tensor, columns: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    if WIDTH % TILE == 0:  # noqa: SIM108
+        values = tl.load(pointers)
+    else:
+        values = tl.load(pointers, mask=columns < WIDTH, other=0)
+    return values
+
+
+@triton.jit
+def _run_scale(
+    Scales: tl.tensor, first: tl.tensor, rows: tl.tensor, step: tl.tensor, GROUP: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """A scale for each row, or one for the whole tile, which never straddles two groups."""
+    if GROUP == 1:
+        scale = tl.load(Scales + rows * (S.k // S.block) + step)
+    else:
+        scale = tl.load(Scales + first // GROUP * (S.k // S.block) + step)
+    return scale
+
+
+@triton.jit
+def _e4m3(data: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if S.native:  # noqa: SIM108
+        values = data.to(tl.float8e4nv, bitcast=True)
+    else:
+        values = fp8.decode(data, False, S.capability)
+    return values
+
+
+@triton.jit
+def _e2m1(data: tl.tensor, scales: tl.tensor, S: tl.constexpr) -> tuple:
+    """`code * scale` for the low and the high halves of the bytes. It is exact in 16 bits."""
+    if S.block == 16:
+        factors = fp8.decode(scales, False, S.capability)
+    else:
+        bits = tl.where(scales == 0xFF, 0x7FC0, scales.to(tl.int32) << 7)
+        factors = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    factors = tl.broadcast_to(factors[:, :, None], (data.shape[0], S.tile_k // S.block, S.block // 2))
+    factors = tl.reshape(factors, data.shape)
+    wide = data.to(tl.uint16)
+    return _code(wide).to(factors.dtype) * factors, _code(wide >> 4).to(factors.dtype) * factors
+
+
+@triton.jit
+def _code(nibble: tl.tensor) -> tl.tensor:
+    # Aligned with float16's fields, a code reads 2**14 too small, the subnormal 0.5 included.
+    return ((nibble & 7) << 9 | (nibble & 8) << 12).to(tl.float16, bitcast=True) * 16384.0
+
+
+@triton.jit
+def _store(Out: tl.tensor, sums: tl.tensor, first_a: tl.tensor, first_b: tl.tensor, S: tl.constexpr) -> None:
+    i = (first_a + tl.arange(0, S.tile_a))[:, None]
+    j = (first_b + tl.arange(0, S.tile_b))[None, :]
+    split = tl.program_id(1).to(tl.int64)
+    if S.transposed:  # noqa: SIM108
+        offsets = (split * S.b_rows + j) * S.a_rows + i
+    else:
+        offsets = (split * S.a_rows + i) * S.b_rows + j
+    tl.store(Out + offsets, sums.to(Out.dtype.element_ty), mask=(i < S.a_rows) & (j < S.b_rows))

@@ -1,0 +1,112 @@
+"""Where block scales and shuffled rows sit in memory."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxattn import checks
+from jaxattn.quant import fp8
+from jaxattn.quant.common import E8M0, FLOATS, U8, multiple, one_of
+
+SCALE_LAYOUTS = ("128x4", "8x4", "linear")
+_SCALE_DTYPES = (U8, fp8.E4M3, E8M0)
+# A tile is 4 scales wide. Its rows are cut into (runs, rows of a run), and the runs are interleaved.
+_TILE_ROWS = {"128x4": (4, 32), "8x4": (1, 8)}
+
+
+def swizzle_scales(scales: jax.Array, scale_layout: str = "128x4") -> jax.Array:
+    """Linear scales `[m, blocks]` or `[b, m, blocks]` in another layout, padded with zero bytes."""
+    scales = matrices("scales", scales, "m, blocks", _SCALE_DTYPES)
+    swizzled = swizzle(lax.bitcast_convert_type(scales, U8), one_of("scale_layout", scale_layout, SCALE_LAYOUTS))
+    return lax.bitcast_convert_type(swizzled, scales.dtype)
+
+
+def unswizzle_scales(scales: jax.Array, rows: int, blocks: int, scale_layout: str = "128x4") -> jax.Array:
+    """The inverse of `swizzle_scales`, for a matrix of `rows` rows with `blocks` scales each."""
+    scales = matrices("scales", scales, "padded rows, padded blocks", _SCALE_DTYPES)
+    rows, blocks = checks.static_int("rows", rows, minimum=0), checks.static_int("blocks", blocks, minimum=0)
+    layout = one_of("scale_layout", scale_layout, SCALE_LAYOUTS)
+    _check_shape("scales", scales, (*scales.shape[:-2], *buffer_shape(rows, blocks, layout)), rows, blocks, layout)
+    return unswizzle(scales, rows, blocks, layout)
+
+
+def nvfp4_block_scale_interleave(scales: jax.Array) -> jax.Array:
+    """`swizzle_scales(scales, "128x4")` as one flat buffer."""
+    return swizzle_scales(scales).reshape(-1)
+
+
+def shuffle_rows(x: jax.Array) -> jax.Array:
+    """Within each 32 rows of `[n, k]` or `[b, n, k]`, move row `r` to `8 * (r % 4) + r // 4`."""
+    return shuffle(_whole_runs(x), -2)
+
+
+def unshuffle_rows(x: jax.Array) -> jax.Array:
+    """The inverse of `shuffle_rows`."""
+    return shuffle(_whole_runs(x), -2, undo=True)
+
+
+def _whole_runs(x: jax.Array) -> jax.Array:
+    x = matrices("x", x, "n, k", (*_SCALE_DTYPES, *FLOATS))
+    multiple("x", x.shape, -2, 32)
+    return x
+
+
+def matrices(name: str, value: Any, axes: str, dtypes: tuple) -> jax.Array:
+    """A matrix, or a batch of them."""
+    return checks.tensor(name, value, f"b, {axes}" if getattr(value, "ndim", 0) > 2 else axes, dtypes)
+
+
+def buffer_shape(rows: int, blocks: int, layout: str) -> tuple[int, int]:
+    if layout == "linear":
+        return rows, blocks
+    runs, run = _TILE_ROWS[layout]
+    return rows + -rows % (runs * run), blocks + -blocks % 4
+
+
+def scale_bytes(
+    name: str, scales: Any, codes_shape: tuple[int, ...], block: int, layout: str, *, transposed: bool = False
+) -> jax.Array:
+    """The checked scales of codes `[..., rows, k / 2]`, as uint8 in the shape of their buffer. They may arrive flat."""
+    *batch, rows, width = codes_shape
+    blocks = 2 * width // block
+    shape = (*batch, *buffer_shape(rows, blocks, layout))
+    flat = getattr(scales, "ndim", None) == len(shape) - 1
+    axes = "b, " * len(batch) + ("size" if flat else "blocks, rows" if transposed else "rows, blocks")
+    scales = checks.tensor(name, scales, axes, (U8, fp8.E4M3 if block == 16 else E8M0))
+    wanted = (*batch, shape[-2] * shape[-1]) if flat else shape[::-1] if transposed else shape
+    _check_shape(name, scales, wanted, rows, blocks, layout)
+    return lax.bitcast_convert_type(scales.T if transposed else scales, U8).reshape(shape)
+
+
+def _check_shape(name: str, scales: jax.Array, wanted: tuple[int, ...], rows: int, blocks: int, layout: str) -> None:
+    if scales.shape != wanted:
+        raise ValueError(
+            f"{name} must have shape {wanted}, for {rows} rows of {blocks} scales in the {layout} layout; "
+            f"got {scales.shape}"
+        )
+
+
+def swizzle(scales: jax.Array, layout: str) -> jax.Array:
+    if layout == "linear":
+        return scales
+    *batch, rows, blocks = scales.shape
+    (height, width), (runs, run) = buffer_shape(rows, blocks, layout), _TILE_ROWS[layout]
+    padded = jnp.pad(scales, [(0, 0)] * len(batch) + [(0, height - rows), (0, width - blocks)])
+    tiles = padded.reshape(*batch, height // (runs * run), runs, run, width // 4, 4)
+    return tiles.swapaxes(-4, -2).reshape(padded.shape)
+
+
+def unswizzle(scales: jax.Array, rows: int, blocks: int, layout: str) -> jax.Array:
+    if layout == "linear":
+        return scales
+    (*batch, height, width), (runs, run) = scales.shape, _TILE_ROWS[layout]
+    tiles = scales.reshape(*batch, height // (runs * run), width // 4, run, runs, 4)
+    return tiles.swapaxes(-4, -2).reshape(scales.shape)[..., :rows, :blocks]
+
+
+def shuffle(x: jax.Array, axis: int, *, undo: bool = False) -> jax.Array:
+    axis %= x.ndim
+    runs = x.reshape(*x.shape[:axis], x.shape[axis] // 32, *((4, 8) if undo else (8, 4)), *x.shape[axis + 1 :])
+    return runs.swapaxes(axis + 1, axis + 2).reshape(x.shape)

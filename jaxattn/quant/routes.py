@@ -1,0 +1,48 @@
+"""Choose what runs a product: XLA, unless it would dequantise the weight into a GPU's memory."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxattn.quant.common import BF16, F32
+
+if TYPE_CHECKING:
+    from jaxattn.backends.target import Gpu
+
+KERNEL_BACKENDS = ("triton", "triton-interpret")
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    platform: str
+    gpu: "Gpu | None"
+    kernel: bool  # our Triton kernel, which is interpreted if there is no GPU
+
+    def dot(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        """`a @ b.mT` in float32, for operands whose values fit in bfloat16."""
+        dtype = F32 if self.platform == "cpu" else BF16
+        return jnp.matmul(
+            a.astype(dtype), b.astype(dtype).mT, preferred_element_type=F32, precision=lax.Precision.HIGHEST
+        )
+
+
+def choose(backend: str, weight: jax.Array, xla_suffices: Callable[["Gpu"], bool] = lambda gpu: False) -> Route:
+    # The backends import this package, for the cache's fp8.
+    from jaxattn.backends.selection import refusal
+    from jaxattn.backends.target import current_target
+
+    target = current_target(weight)
+    kernel = backend in KERNEL_BACKENDS
+    if kernel and (reason := refusal(backend, target)):
+        raise NotImplementedError(f"backend asks for {backend!r}, which cannot run: {reason}")
+    if not kernel and backend != "xla" and target.gpu is not None and not xla_suffices(target.gpu):
+        reason = refusal("triton", target)
+        kernel = reason is None
+        if reason:
+            warnings.warn(f"jaxattn is dequantising a weight with XLA, not using Triton: {reason}", RuntimeWarning, 1)
+    return Route(target.platform, target.gpu, kernel)
