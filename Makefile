@@ -32,10 +32,11 @@ lint: $(VENV)/.all
 	$(VENV)/bin/mypy
 
 test-floor: $(FLOOR)/.all
-	$(FLOOR)/bin/python $(PYTEST) -m floor --ignore tests/models --ignore tests/serving --ignore tests/test_cli.py
+	$(FLOOR)/bin/python $(PYTEST) -m floor --ignore tests/models --ignore tests/serving --ignore tests/test_cli.py \
+		--ignore tests/bridge/test_hf.py
 
 dry-run: $(FLOOR)/.all
-	$(FLOOR)/bin/python -m benchmarks.gpu_check --dry-run --out build/dry-run
+	$(FLOOR)/bin/python -m benchmarks.gpu_check --dry-run --group all --out build/dry-run
 
 test-install: $(UV)
 	.ci/check-install

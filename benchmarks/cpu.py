@@ -1,4 +1,4 @@
-"""The XLA backend on this CPU, beside Torch's gather plus SDPA and the memory-bandwidth floor.
+"""The XLA backend on this CPU, beside Torch's gather plus SDPA and the memory-bandwidth floor, and the bridge's cost.
 
 Run `python -m benchmarks.cpu`. It exits with status 1 if a target is missed.
 """
@@ -16,6 +16,7 @@ import torch
 
 import jaxattn as ja
 from benchmarks.torch_baseline import check_agreement, gather_and_sdpa
+from jaxattn import bridge
 from jaxattn.offline.workloads import CPU_WORKLOADS, Workload
 from jaxattn.tuning.timing import interleaved
 
@@ -72,6 +73,45 @@ def scaling(rounds: int) -> bool:
     return all([verdict(name, ratios[name], f"at most {top}", ratios[name] <= top) for name, top in limits.items()])
 
 
+def bridging(rounds: int) -> bool:
+    print("\nthe bridge, in bfloat16")
+    workload = CPU_WORKLOADS["decode"]
+    q, cache, batch = workload.arguments()
+    tensors = [bridge.to_torch(x) for x in (q, cache.data, *jax.tree.leaves(batch))]
+    calls = {"jax": ours(workload, q, cache, batch), "torch": lambda: bridge.paged_attention(*tensors, backend="xla")}
+    check_agreement(calls["jax"](), calls["torch"]())
+    seconds = interleaved(calls, 20 * rounds)  # the difference is small, and the calls are short
+    seconds |= interleaved({"1 MiB": hand_over(2**20), "1 GiB": hand_over(2**30)}, 20 * rounds)
+    print(f"decode: {seconds['jax'] * 1e3:.2f} ms from JAX, {seconds['torch'] * 1e3:.2f} ms through the Torch operator")
+    print(f"hand-over: {seconds['1 MiB'] * 1e6:.0f} us for 1 MiB, {seconds['1 GiB'] * 1e6:.0f} us for 1 GiB")
+    operator, size = seconds["torch"] / seconds["jax"], seconds["1 GiB"] / seconds["1 MiB"]
+    return all(
+        [
+            verdict("Torch operator over JAX", operator, "at most 1.10", operator <= 1.10),
+            verdict("hand-over, 1 GiB over 1 MiB", size, "within 1.5 times", 1 / 1.5 <= size <= 1.5),
+        ]
+    )
+
+
+def hand_over(size: int) -> Callable[[], object]:
+    """There and back: Torch writes a token to a cache of `size` bytes, and JAX reads it and writes another."""
+    shared = bridge.SharedKVCache(ja.KVCache.zeros(size // 2**16, 16, 8, 128))
+    token, slots = torch.ones(1, 8, 128, dtype=torch.bfloat16), torch.tensor([5], dtype=torch.int32)
+
+    def step(cache: ja.KVCache) -> tuple[ja.KVCache, jax.Array]:
+        new = jax.numpy.zeros(token.shape, cache.dtype)
+        cache = cache.write(new, new, [6])
+        return cache, cache.read([5])[0]
+
+    def call() -> jax.Array:
+        with shared.torch() as kv:
+            bridge.write_kv(kv, token, token, slots)
+        return shared.step(step).block_until_ready()
+
+    check_agreement(call(), token)
+    return call
+
+
 def verdict(name: str, value: float, target: str, met: bool) -> bool:
     print(f"{name:42}{value:10.2f}  (target: {target}; {'met' if met else 'MISSED'})")
     return met
@@ -80,11 +120,17 @@ def verdict(name: str, value: float, target: str, met: bool) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=11, help="timed calls of each rival; the median counts")
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--only", choices=["kernels", "bridge"], help="the default is both")
+    args = parser.parse_args()
     if not ENVIRONMENT.items() <= os.environ.items():
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | ENVIRONMENT)
     print(f"jax {jax.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
-    return 0 if all([*(compare(dtype, rounds) for dtype in SPEEDUP_TARGETS), scaling(rounds)]) else 1
+    met = []
+    if args.only != "bridge":
+        met += [*(compare(dtype, args.rounds) for dtype in SPEEDUP_TARGETS), scaling(args.rounds)]
+    if args.only != "kernels":
+        met.append(bridging(args.rounds))
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

@@ -112,11 +112,11 @@ def mosaic_conformance(run: Run) -> None:
     conformance(run, "mosaic")
 
 
-def _step(workload: Workload, backend: str, count: int, q: jax.Array, cache: ja.KVCache, batch: ja.Batch) -> list:
+def layers_step(workload: Workload, backend: str, count: int, q: jax.Array, cache: ja.KVCache, batch: ja.Batch) -> list:
     return repeat(lambda q: ja.paged_attention(q, cache, batch, backend=backend, **workload.options), count, q)
 
 
-def _compile(step: Callable[..., list], workload: Workload) -> Any:
+def compile_step(step: Callable[..., list], workload: Workload) -> Any:
     return jax.jit(step).lower(*workload.shapes()).compile()
 
 
@@ -130,7 +130,9 @@ def timings(run: Run) -> None:
     workloads = {name: run.sized(GPU_WORKLOADS[name]) for name in chosen}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         programs = {
-            (name, backend, count): pool.submit(_compile, functools.partial(_step, workload, backend, count), workload)
+            (name, backend, count): pool.submit(
+                compile_step, functools.partial(layers_step, workload, backend, count), workload
+            )
             for (name, workload), backend, count in itertools.product(workloads.items(), backends, (1, run.layers))
         }
     for name, workload in workloads.items():

@@ -2,8 +2,11 @@
 
 from jaxattn import torch_common as _torch_common  # noqa: F401  (first, because it names the extra if Torch is missing)
 from jaxattn.bridge import streams as _streams
+from jaxattn.bridge.calls import paged_attention, varlen_attention, write_kv
 from jaxattn.bridge.dlpack import to_jax, to_torch
+from jaxattn.bridge.shared import SharedKVCache
+from jaxattn.bridge.views import view_cache
 
-__all__ = ["to_jax", "to_torch"]
+__all__ = ["SharedKVCache", "paged_attention", "to_jax", "to_torch", "varlen_attention", "view_cache", "write_kv"]
 
 _streams.leave_memory_for_torch()

@@ -23,8 +23,8 @@ _exports: weakref.WeakValueDictionary[tuple[int, int], torch.UntypedStorage] = w
 def to_jax(tensor: torch.Tensor) -> jax.Array:
     """A JAX array on the memory of `tensor`, which it keeps alive. Never donate it.
 
-    On a GPU, JAX's work on it waits for what Torch's current stream holds now. Torch must not write to the tensor
-    again until that work is done.
+    On a GPU, JAX's work on it waits for what Torch's current stream holds now. Until that work is done, keep the
+    tensor and do not write to it.
 
     Raises:
         TypeError: JAX would narrow the dtype, as it does int64 unless `jax_enable_x64` is set.
@@ -64,7 +64,9 @@ def call_jax(fn: Callable[..., Any], device: torch.device, *args: Any) -> Any:
     target = jax_device(device)
     streams.refuse_capture(device)
     with jax.default_device(target):  # which decides the backend
-        outs = fn(*jax.tree.map(lambda x: _argument(x, device) if isinstance(x, torch.Tensor) else x, args))
+        # Until Torch's stream waits for the results, Torch must not reuse the memory of these, copies included.
+        arrays = jax.tree.map(lambda x: _argument(x, device) if isinstance(x, torch.Tensor) else x, args)
+        outs = fn(*arrays)
     return jax.tree.map(lambda out: _lend(out, device), outs)
 
 

@@ -40,13 +40,13 @@ def check_device(device: torch.device, **tensors: torch.Tensor) -> None:
             raise ValueError(f"{name} must be on {device}, with the keys and values; got {tensor.device}")
 
 
-def checked_options(options: Options, heads: int, num_requests: int) -> Options:
+def checked_options(options: Options, heads: int, kv_heads: int, num_requests: int) -> Options:
     """`options`, once the shapes and values of its tensors are known to be right."""
     scale, q_scale, slopes, sinks = options[:4]
-    slope_shapes = [(heads,), (num_requests, heads)]
+    slope_shapes, q_shapes = [(heads,), (num_requests, heads)], [(), (num_requests, kv_heads)]
     return options._replace(
         scale=None if scale is None else values.floats("scale", scale, [()]),
-        q_scale=None if q_scale is None else values.floats("q_scale", q_scale, [()], positive=True),
+        q_scale=None if q_scale is None else values.floats("q_scale", q_scale, q_shapes, positive=True),
         alibi_slopes=None if slopes is None else values.floats("alibi_slopes", slopes, slope_shapes),
         sinks=None if sinks is None else values.floats("sinks", sinks, [(heads,)], logits=True),
     )

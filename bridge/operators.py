@@ -1,0 +1,117 @@
+"""The Torch operators in `torch.ops.jaxattn`. `calls.py` turns the public arguments into theirs."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor
+
+from jaxattn import attention
+from jaxattn.batch import Batch
+from jaxattn.bridge import dlpack, views
+from jaxattn.cache import KVCache
+from jaxattn.torch_common import dtypes, pages, values
+from jaxattn.torch_common.arguments import Options, Storage
+
+_OPTIONS = (
+    "Tensor? scale, Tensor? q_scale, Tensor? alibi_slopes, Tensor? sinks, int? left, int? right, float? soft_cap, "
+    "ScalarType out_dtype, bool return_lse, bool batch_invariant"
+)
+_STORAGE = "Tensor{} first, Tensor{}? second, str layout, int? kv_axis, Tensor k_scale, Tensor v_scale, Tensor? layer"
+_BATCH = "Tensor query_start_loc, Tensor seq_lens, Tensor block_table"
+_NUM_STORAGE = len(Storage._fields)
+_OUTSIDE_GRAPHS = (torch.Tag.cudagraph_unsafe,)  # JAX launches on its own stream, which a capture would miss
+
+
+@torch.library.custom_op(
+    "jaxattn::paged_attention",
+    mutates_args=(),
+    schema=f"(Tensor q, {_BATCH}, str backend, {_STORAGE.format('', '')}, {_OPTIONS}) -> (Tensor, Tensor)",
+    tags=_OUTSIDE_GRAPHS,
+)
+def paged_attention(q: Tensor, starts: Tensor, lens: Tensor, table: Tensor, backend: str, *rest: Any) -> Any:
+    storage, options = Storage(*rest[:_NUM_STORAGE]), Options(*rest[_NUM_STORAGE:])
+    data, pool = views.as_stored(storage)
+    pages.check_device(storage.first.device, q=q)
+    pages.check_layer(storage.layer, pool)
+    batch = values.int32("query_start_loc", starts), values.int32("seq_lens", lens), values.int32("block_table", table)
+    arrays = [dlpack.borrow("the cache", tensor) for tensor in data]
+    cache = KVCache(
+        tuple(arrays) if pool.kv_axis is None else arrays[0],  # type: ignore[arg-type]
+        *pages.scales_of(storage, pool),  # type: ignore[arg-type]
+        pool.layout,
+        pool.kv_axis,
+        pool.dtype,
+    )
+    options = pages.checked_options(options, q.shape[1], pool.num_kv_heads, len(lens))
+    return _attend(_paged, backend, options, q, cache, batch, storage.layer)
+
+
+@torch.library.custom_op(
+    "jaxattn::varlen_attention",
+    mutates_args=(),
+    schema=(
+        "(Tensor q, Tensor k, Tensor v, Tensor query_start_loc, Tensor key_start_loc, Tensor k_scale, Tensor v_scale, "
+        f"str backend, {_OPTIONS}) -> (Tensor, Tensor)"
+    ),
+    tags=_OUTSIDE_GRAPHS,
+)
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, key_starts: Tensor, k_scale: Tensor, v_scale: Tensor, *rest: Any
+) -> Any:
+    backend, options = rest[0], pages.checked_options(Options(*rest[1:]), q.shape[1], k.shape[1], len(starts) - 1)
+    pages.check_device(k.device, q=q, v=v)
+    offsets = values.int32("query_start_loc", starts), values.int32("key_start_loc", key_starts)
+    scales = [values.floats(name, x, [()], positive=True) for name, x in (("k_scale", k_scale), ("v_scale", v_scale))]
+    return _attend(_varlen, backend, options, q, k, v, offsets, scales)
+
+
+@torch.library.custom_op(
+    "jaxattn::write_kv",
+    mutates_args=("first", "second"),
+    schema=f"(Tensor k, Tensor v, Tensor slots, {_STORAGE.format('(a!)', '(b!)')}) -> ()",
+)
+def write_kv(k: Tensor, v: Tensor, slots: Tensor, *storage: Any) -> None:
+    """In Torch, because JAX cannot update memory that it imported."""
+    pages.Pages.of(Storage(*storage)).write(k, v, slots)
+
+
+@paged_attention.register_fake
+@varlen_attention.register_fake
+def _outputs(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    options = Options(*rest[-len(Options._fields) :])
+    lse_shape = q.shape[:2] if options.return_lse else (0,)
+    return q.new_empty(q.shape, dtype=options.out_dtype), q.new_empty(lse_shape, dtype=torch.float32)
+
+
+def _paged(q: jax.Array, cache: KVCache, batch: tuple[jax.Array, ...], layer: jax.Array | None, **options: Any) -> Any:
+    return attention.paged_attention(q, cache, Batch(*batch), layer=layer, **options)
+
+
+def _varlen(q: jax.Array, k: jax.Array, v: jax.Array, offsets: Any, scales: Any, **options: Any) -> Any:
+    return attention.varlen_attention(q, k, v, *offsets, k_scale=scales[0], v_scale=scales[1], **options)
+
+
+def _attend(fn: Callable[..., Any], backend: str, options: Options, q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    traced = {name: getattr(options, name) for name in ("scale", "q_scale", "alibi_slopes", "sinks")}
+    jitted = _jitted(
+        fn,
+        (os.environ.get("JAXATTN_BACKEND"), os.environ.get("JAXATTN_CHECK")),
+        backend=backend,
+        window=(options.left, options.right),
+        soft_cap=options.soft_cap,
+        out_dtype=dtypes.numpy_dtype(options.out_dtype),
+        return_lse=options.return_lse,
+        batch_invariant=options.batch_invariant,
+    )
+    result = dlpack.call_jax(jitted, q.device, traced, q, *args)
+    return result if options.return_lse else (result, q.new_empty(0, dtype=torch.float32))
+
+
+@functools.lru_cache(maxsize=256)
+def _jitted(fn: Callable[..., Any], environment: tuple[str | None, ...], **static: Any) -> Callable[..., Any]:
+    """`environment` holds the variables that are read while tracing, so that a change in them takes effect."""
+    return jax.jit(lambda traced, *args: fn(*args, causal=False, **traced, **static))

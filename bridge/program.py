@@ -1,0 +1,97 @@
+"""A user's step function, compiled so that it provably updates the cache in place."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxattn.cache import KVCache
+
+_HLO_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "uint8": "u8"}
+
+
+def is_cache(node: Any) -> bool:
+    return isinstance(node, KVCache)
+
+
+def split(caches: Any) -> tuple[list[Any], Any]:
+    """The pools of a pytree of caches, and the same tree with `None` in their place."""
+    pools = jax.tree.leaves([cache.data for cache in jax.tree.leaves(caches, is_leaf=is_cache)])
+    return pools, jax.tree.map(lambda cache: _with_data(cache, None), caches, is_leaf=is_cache)
+
+
+def join(pools: Sequence[Any], rest: Any) -> Any:
+    remaining = iter(pools)
+
+    def fill(cache: KVCache) -> KVCache:
+        return _with_data(cache, (next(remaining), next(remaining)) if cache.kv_axis is None else next(remaining))
+
+    return jax.tree.map(fill, rest, is_leaf=is_cache)
+
+
+def _with_data(cache: KVCache, data: Any) -> KVCache:
+    return KVCache(data, cache.k_scale, cache.v_scale, cache.layout, cache.kv_axis, cache.dtype)
+
+
+class _UncheckedError(Exception):
+    """Arguments of a new shape or type have arrived."""
+
+
+class Program:
+    """Whatever this raises before it has run leaves the pools untouched. It must then be discarded."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._checking = checking = [False]
+
+        def step(pools: list[jax.Array], rest: Any, token: jax.Array | None, args: tuple[Any, ...]) -> Any:
+            if not checking[0]:
+                raise _UncheckedError
+            caches = join(pools, rest)
+            expected = _describe(caches)
+            result = fn(caches, *args)
+            if not isinstance(result, tuple) or len(result) != 2:
+                raise TypeError(f"fn must return a pair (cache, out), got {_describe(result)}")
+            if _describe(result[0]) != expected:
+                raise TypeError(f"fn must return the cache first, as it came: {expected}; got {_describe(result[0])}")
+            return *split(result[0]), result[1]
+
+        # Without `keep_unused`, JAX would drop the token, and not donate a pool that `fn` replaces.
+        self._jitted = jax.jit(step, donate_argnums=0, keep_unused=True)
+
+    def __call__(self, pools: list[jax.Array], *others: Any) -> Any:
+        try:
+            return self._jitted(pools, *others)
+        except _UncheckedError:
+            pass
+        self._checking[0] = True
+        try:
+            _refuse_copies(self._jitted.lower(pools, *others).compile(), pools)
+            return self._jitted(pools, *others)  # which finds that compilation
+        finally:
+            self._checking[0] = False
+
+
+def _describe(tree: Any) -> Any:
+    def describe(node: Any) -> str:
+        if not is_cache(node):
+            return type(node).__name__
+        pools = ", ".join(f"{pool.dtype}{pool.shape}" for pool in jax.tree.leaves(node.data))
+        return f"KVCache({pools}, layout={node.layout}, kv_axis={node.kv_axis}, dtype={node.dtype})"
+
+    return jax.tree.map(describe, tree, is_leaf=is_cache)
+
+
+def _refuse_copies(compiled: Any, pools: Sequence[jax.Array]) -> None:
+    """Such a copy does not move the cache, so only the program shows it. A small pool's size alone proves nothing."""
+    scratch = compiled.memory_analysis().temp_size_in_bytes
+    shapes = {(pool.dtype.name, pool.shape) for pool in pools if pool.nbytes <= scratch}
+    text = compiled.as_text() if shapes else ""
+    for dtype, shape in shapes:
+        name = f"{_HLO_NAMES[dtype]}[{','.join(map(str, shape))}]"
+        if re.search(rf"= {re.escape(name)}\S* copy\(", text):
+            raise ValueError(
+                f"fn would copy the cache ({name}), so it was not run. After a write, read and return only the cache "
+                "that the write gave you, keep the caches in their order, and pick a layer with layer= instead of "
+                "slicing cache.data."
+            )

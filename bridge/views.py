@@ -1,0 +1,93 @@
+"""A cache that Torch owns and writes, and JAX reads."""
+
+import dataclasses
+from typing import Any, NoReturn
+
+import jax
+import torch
+
+from jaxattn.bridge import dlpack
+from jaxattn.cache import KVCache
+from jaxattn.pool import Pool, axis_names
+from jaxattn.torch_common import arguments, pages
+from jaxattn.torch_common.arguments import Storage
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class ReadOnlyKVCache(KVCache):
+    """JAX would write to a copy, which Torch would never see."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(
+            "Torch owns a cache from view_cache, and would not see this write; write with bridge.write_kv, "
+            "or share the cache with SharedKVCache.adopt"
+        )
+
+    write = copy_pages = _refuse
+
+
+def view_cache(
+    tensor: Any,
+    *,
+    layout: str = "NHD",
+    kv_axis: int | None = 1,
+    dtype: Any = None,
+    k_scale: Any = 1.0,
+    v_scale: Any = 1.0,
+) -> KVCache:
+    """A read-only `KVCache` on the memory of a Torch tensor, or of a `(k, v)` pair. Never donate it.
+
+    If the tensor is a view of another layout, such as an HND shape on NHD memory, the result has the layout of the
+    memory. Make a new view after each Torch write, which on a GPU is what orders the streams, and let Torch write again
+    only once it has JAX's results, as from `to_torch`.
+    """
+    storage = arguments.storage(tensor, layout, kv_axis, dtype, k_scale, v_scale, None)
+    tensors, pool = as_stored(storage)
+    arrays = [dlpack.to_jax(each) for each in tensors]
+    data = arrays[0] if pool.kv_axis is not None else (arrays[0], arrays[1])
+    return ReadOnlyKVCache(data, *jax_scales(storage, pool), pool.layout, pool.kv_axis, pool.dtype)
+
+
+def jax_scales(storage: Storage, pool: Pool) -> tuple[jax.Array, jax.Array]:
+    """Copies, by way of the host, so that the caller's tensors may change or go."""
+    k, v = (scale.cpu().numpy().copy() for scale in pages.scales_of(storage, pool))
+    return jax.device_put((k, v), dlpack.jax_device(storage.first.device))
+
+
+def as_stored(storage: Storage) -> tuple[list[torch.Tensor], Pool]:
+    """The cache as the row-major tensors that the kernels read, and their layout. Nothing is copied."""
+    pool = pages.pool_of(storage)
+    tensors = [x.detach().view(torch.uint8) if pool.quantised else x.detach() for x in storage[:2] if x is not None]
+    found = _row_major(tensors, pool)
+    if not found and len(tensors) == 2 and (fused := _fuse(*tensors, pool)) is not None:
+        found = _row_major([fused], dataclasses.replace(pool, kv_axis=0))
+    if not found:
+        raise ValueError(
+            f"the cache has shape {pool.shape} and strides {tensors[0].stride()}, which is none of the layouts in "
+            "memory, and it is never copied. Pass the whole allocation with layer=, or allocate it contiguously."
+        )
+    for tensor in found[0]:
+        dlpack.jax_device(tensor.device)
+        dlpack.check_alignment("the cache", tensor, dlpack.KERNEL_ALIGNMENT[tensor.device.type])
+    return found
+
+
+def _row_major(tensors: list[torch.Tensor], pool: Pool) -> tuple[list[torch.Tensor], Pool] | None:
+    """The declared layout is tried first, since an axis of size 1 fits several."""
+    given = pool.axes
+    for kv_axis in (None,) if pool.kv_axis is None else (pool.kv_axis, 1 - pool.kv_axis):
+        for layout in pool.layout, "NHD" if pool.layout == "HND" else "HND":
+            order = [given.index(axis) for axis in axis_names(layout, kv_axis, pool.num_layers is not None)]
+            permuted = [tensor.permute(order) for tensor in tensors]
+            if all(tensor.is_contiguous() for tensor in permuted):
+                return list(map(dlpack.row_major, permuted)), dataclasses.replace(pool, layout=layout, kv_axis=kv_axis)
+    return None
+
+
+def _fuse(k: torch.Tensor, v: torch.Tensor, pool: Pool) -> torch.Tensor | None:
+    """The tensor of which `k` and `v` are the halves, as after `kv.unbind(1)`, with that axis before the pages."""
+    distance = v.storage_offset() - k.storage_offset()
+    if k.untyped_storage().data_ptr() != v.untyped_storage().data_ptr() or k.stride() != v.stride() or distance <= 0:
+        return None
+    at = pool.axes.index("page")
+    return k.as_strided((*k.shape[:at], 2, *k.shape[at:]), (*k.stride()[:at], distance, *k.stride()[at:]))

@@ -1,0 +1,101 @@
+import pytest
+import torch
+import transformers
+
+from examples import hand_over
+from jaxattn.bridge.hf import PagedCache
+from tests.models.tiny import SIZES
+
+MODELS = {
+    "mistral": {"sliding_window": 5},
+    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 9},
+    "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
+}
+TOKENS = torch.randint(3, 97, (2, 12), generator=torch.Generator().manual_seed(0))
+LEFT_PADDED = (torch.arange(12) >= torch.tensor([[0], [4]])).long()
+
+
+def tiny(model_type, implementation, **config):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | MODELS[model_type] | config, pad_token_id=0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
+    for weight in model.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    return model.eval().requires_grad_(False)
+
+
+def assert_same_logits(got, want, mask):
+    got, want = got[mask.bool()], want[mask.bool()]
+    torch.testing.assert_close(got, want, rtol=0, atol=2e-5 * want.abs().max().item())
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_logits_match_eager_attention(model_type):
+    want = tiny(model_type, "eager")(TOKENS, attention_mask=LEFT_PADDED).logits
+    model = tiny(model_type, "jaxattn")
+    cache = PagedCache(model, batch_size=2, max_length=12, page_size=4)
+    chunks = [model(TOKENS[:, i : i + 6], LEFT_PADDED[:, : i + 6], cache=cache).logits for i in (0, 6)]
+    assert_same_logits(torch.cat(chunks, dim=1), want, LEFT_PADDED)
+
+
+def test_without_a_paged_cache_and_with_padding_on_the_right():
+    eager, model = tiny("mistral", "eager"), tiny("mistral", "jaxattn")
+    for mask in LEFT_PADDED, LEFT_PADDED.flip(1):
+        want = eager(TOKENS, attention_mask=mask).logits
+        assert_same_logits(model(TOKENS, attention_mask=mask, use_cache=False).logits, want, mask)
+    settings = {"attention_mask": LEFT_PADDED, "max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(model.generate(TOKENS, **settings), eager.generate(TOKENS, **settings))
+
+
+def test_beam_search_crop_and_reset():
+    eager, model = tiny("mistral", "eager"), tiny("mistral", "jaxattn")
+    settings = {"max_new_tokens": 6, "do_sample": False, "num_beams": 2, "num_return_sequences": 2}
+    cache = PagedCache(model, batch_size=2, max_length=12, page_size=4)
+    prompt = TOKENS[:1, :6]
+    assert torch.equal(model.generate(prompt, cache=cache, **settings), eager.generate(prompt, **settings))
+    cache.reset()
+    model(TOKENS[:, :6], cache=cache)
+    model(TOKENS[:, :6], cache=cache)
+    cache.crop(-6)
+    assert_same_logits(model(TOKENS[:, 6:], cache=cache).logits, eager(TOKENS).logits[:, 6:], TOKENS[:, 6:])
+
+
+def test_what_would_change_the_output_is_refused():
+    model = tiny("mistral", "jaxattn")
+    cache = PagedCache(model, batch_size=2, max_length=12, page_size=4)
+    for arguments, error, message in [
+        ({"attention_mask": torch.zeros(2, 1, 12, 12)}, NotImplementedError, "2-D attention_mask"),
+        ({"position_ids": torch.arange(12)[None] % 6, "use_cache": False}, NotImplementedError, "packed"),
+        ({"attention_mask": LEFT_PADDED.roll(3, 1)}, NotImplementedError, "pad on the left"),
+        ({"output_attentions": True}, NotImplementedError, "output_attentions"),
+        ({"cache": PagedCache(model, 3, 8, page_size=4)}, ValueError, "batch_size=3"),
+        ({"cache": PagedCache(model, 2, 11, page_size=4)}, ValueError, "max_length is 11"),
+    ]:
+        with pytest.raises(error, match=message):
+            model(TOKENS, **arguments)
+    with pytest.raises(NotImplementedError, match="dropout"):
+        tiny("mistral", "jaxattn", attention_dropout=0.1).train()(TOKENS)
+    with pytest.raises(NotImplementedError, match="bidirectional"):
+        tiny("mistral", "jaxattn", is_causal=False, sliding_window=None)(TOKENS)
+    model(TOKENS[:, :6], LEFT_PADDED[:, :6], cache=cache)
+    with pytest.raises(ValueError, match="mask of the cached tokens"):
+        model(TOKENS[:, 6:], cache=cache)
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(ValueError, match="set_attn_implementation"):
+        model(TOKENS[:, 6:], LEFT_PADDED, cache=cache)
+
+
+def test_hand_over_on_a_real_model():
+    tokenizer, model, llama = hand_over.load()
+    inputs = hand_over.encode(tokenizer, ["Explain gravity.", "Write a short story about a red fox."]).to(model.device)
+    assert not inputs.attention_mask.all()
+    cache = PagedCache(model, batch_size=2, max_length=64)
+    with cache.shared.torch() as kv:
+        address = kv.data_ptr()
+    got = hand_over.hand_over(model, llama, cache, inputs, count=6)
+    with cache.shared.torch() as kv:
+        assert kv.data_ptr() == address
+    assert cache.get_seq_length() == got.shape[1] - 1
+
+    model.set_attn_implementation("eager")
+    assert torch.equal(got, model.generate(**inputs, max_new_tokens=13, do_sample=False, eos_token_id=None))

@@ -1,0 +1,102 @@
+"""The public calls: check the arguments, choose FlashInfer or the reference, and run it."""
+
+import math
+from typing import Any
+
+import torch
+
+from jaxattn.torch_backend import launch, reference, translate
+from jaxattn.torch_backend.problem import Problem
+from jaxattn.torch_common import arguments, dtypes, pages
+from jaxattn.torch_common.arguments import KV
+
+
+def _on_flashinfer(backend: str, device: torch.device) -> bool:
+    if backend not in ("auto", "flashinfer", "reference"):
+        raise ValueError(f"backend must be 'auto', 'flashinfer' or 'reference', got {backend!r}")
+    return backend == "flashinfer" or (backend == "auto" and device.type == "cuda")
+
+
+def paged_attention(
+    q: torch.Tensor,
+    kv: KV,
+    query_start_loc: Any,
+    seq_lens: Any,
+    block_table: Any,
+    *,
+    layout: str = "NHD",
+    kv_axis: int | None = 1,
+    dtype: Any = None,
+    k_scale: Any = 1.0,
+    v_scale: Any = 1.0,
+    layer: int | torch.Tensor | None = None,
+    backend: str = "auto",
+    **options: Any,
+) -> Any:
+    """`jaxattn.bridge.paged_attention`, on `"flashinfer"` or the `"reference"`. `"auto"` is FlashInfer on a GPU.
+
+    The metadata is read on the host, and a bad index is a `ValueError`. An option that FlashInfer cannot honour is a
+    `NotImplementedError`.
+    """
+    storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer)
+    problem = Problem.parse(q, storage, (query_start_loc, seq_lens, block_table), **options)
+    if not _on_flashinfer(backend, q.device):
+        out, lse = reference.attend(problem)
+        return (out, lse) if problem.options.return_lse else out
+    attention = translate.Attention(problem)
+    launch.require_gpu(q.device)
+    return attention.finish(launch.prepare(attention.call, q.device)() if attention.call else None)
+
+
+def write_kv(
+    kv: KV,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    slots: Any,
+    *,
+    layout: str = "NHD",
+    kv_axis: int | None = 1,
+    dtype: Any = None,
+    k_scale: Any = 1.0,
+    v_scale: Any = 1.0,
+    layer: int | torch.Tensor | None = None,
+    backend: str = "auto",
+) -> KV:
+    """`jaxattn.bridge.write_kv`, on either backend. Returns `kv`."""
+    layer_pages = pages.Pages.of(arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer))
+    tokens, device = arguments.new_tokens(k, v, slots), layer_pages.k.device
+    if not _on_flashinfer(backend, device):
+        layer_pages.write(*tokens)
+        return kv
+    call = translate.append(layer_pages, *tokens)
+    launch.require_gpu(device)
+    if call:
+        launch.prepare(call, device)()
+    return kv
+
+
+def merge_states(
+    out_a: torch.Tensor, lse_a: torch.Tensor, out_b: torch.Tensor, lse_b: torch.Tensor, *, backend: str = "auto"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`jaxattn.merge_states`, on either backend. LSEs are natural logarithms, and an infinite one is an empty state."""
+    for name, x in ("out_a", out_a), ("out_b", out_b), ("lse_a", lse_a), ("lse_b", lse_b):
+        arguments.tensor(name, x, "T, Hq, D" if name.startswith("out") else "T, Hq", dtypes.FLOATS)
+        pages.check_device(out_a.device, **{name: x})
+        if x.shape != out_a.shape[: x.ndim]:
+            raise ValueError(f"{name} must have shape {tuple(out_a.shape[: x.ndim])}, got {tuple(x.shape)}")
+    empty_a, empty_b = lse_a.isinf(), lse_b.isinf()
+    empty = empty_a & empty_b  # either backend would give NaN, so for now state `a` counts there
+    states = (
+        out_a.masked_fill(empty_a[..., None], 0.0),
+        lse_a.float().masked_fill(empty_a, -torch.inf).masked_fill(empty, 0.0),
+        out_b.masked_fill(empty_b[..., None], 0.0),
+        lse_b.float().masked_fill(empty_b, -torch.inf),
+    )
+    if _on_flashinfer(backend, out_a.device) and out_a.numel():
+        call = translate.merge(*states)
+        launch.require_gpu(out_a.device)
+        out, lse = launch.prepare(call, out_a.device)()
+        lse = lse * math.log(2)
+    else:
+        out, lse = reference.merge(*states)
+    return out, lse.masked_fill(empty, -torch.inf)

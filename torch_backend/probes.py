@@ -1,0 +1,160 @@
+"""What FlashInfer can do in this process, under vLLM's names. Each answer is computed once, with no network."""
+
+import functools
+import importlib.machinery
+import importlib.util
+import logging
+import os
+import shutil
+
+import torch
+
+from jaxattn.torch_backend import entry_points
+
+_log = logging.getLogger("jaxattn.torch_backend")
+_MOST_DECODE_TOKENS = 256
+
+
+def _setting(name: str) -> int:
+    text = os.environ.get(name) or "0"
+    try:
+        return int(text)
+    except ValueError:
+        raise ValueError(f"{name} must be an integer, got {text!r}") from None
+
+
+def batch_invariant_mode() -> bool:
+    return _setting("VLLM_BATCH_INVARIANT") != 0
+
+
+def _capability() -> tuple[int, int]:
+    return torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+
+
+def _has_submodule(name: str) -> bool:
+    """`importlib.util.find_spec` would import FlashInfer itself, which can start CUDA."""
+    package = importlib.util.find_spec("flashinfer") if has_flashinfer() else None
+    folders = package.submodule_search_locations if package else None
+    return bool(folders) and importlib.machinery.PathFinder.find_spec(name, folders) is not None
+
+
+@functools.cache
+def has_flashinfer_cubin() -> bool:
+    return _setting("VLLM_HAS_FLASHINFER_CUBIN") == 1 or importlib.util.find_spec("flashinfer_cubin") is not None
+
+
+@functools.cache
+def has_flashinfer() -> bool:
+    """Whether it is installed, and has kernels or can build them."""
+    return importlib.util.find_spec("flashinfer") is not None and (has_flashinfer_cubin() or bool(shutil.which("nvcc")))
+
+
+@functools.cache
+def has_flashinfer_comm() -> bool:
+    return _has_submodule("comm")
+
+
+@functools.cache
+def has_flashinfer_moe() -> bool:
+    return _has_submodule("fused_moe")
+
+
+@functools.cache
+def has_flashinfer_cutedsl() -> bool:
+    return _has_submodule("cute_dsl")
+
+
+@functools.cache
+def has_flashinfer_all2all() -> bool:
+    return has_flashinfer_comm() and entry_points.exist(*entry_points.ALL_TO_ALL)
+
+
+@functools.cache
+def has_flashinfer_trtllm_fused_moe() -> bool:
+    return has_flashinfer_moe() and entry_points.exist(
+        entry_points.trtllm_fp8_block_scale_moe,
+        entry_points.trtllm_fp8_per_tensor_scale_moe,
+        entry_points.trtllm_fp4_block_scale_moe,
+    )
+
+
+@functools.cache
+def has_flashinfer_cutlass_fused_moe() -> bool:
+    return has_flashinfer_moe() and entry_points.exist(
+        entry_points.cutlass_fused_moe, entry_points.fp4_quantize, entry_points.nvfp4_block_scale_interleave
+    )
+
+
+@functools.cache
+def has_flashinfer_cutedsl_grouped_gemm_nt_masked() -> bool:
+    return has_flashinfer_cutedsl() and entry_points.exist(
+        entry_points.grouped_gemm_nt_masked,
+        entry_points.scaled_fp4_grouped_quantize,
+        entry_points.silu_and_mul_scaled_nvfp4_experts_quantize,
+    )
+
+
+@functools.cache
+def has_flashinfer_fp8_blockscale_gemm() -> bool:
+    return has_flashinfer() and _capability() == (9, 0) and entry_points.exist(entry_points.fp8_blockscale_gemm_sm90)
+
+
+@functools.cache
+def is_flashinfer_fp8_blockscale_gemm_supported() -> bool:
+    return _setting("VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER") == 1 and has_flashinfer_fp8_blockscale_gemm()
+
+
+@functools.cache
+def supports_trtllm_attention() -> bool:
+    return not batch_invariant_mode() and has_flashinfer_cubin() and _capability()[0] == 10
+
+
+def can_use_trtllm_attention(num_qo_heads: int, num_kv_heads: int, force_use_trtllm: bool | None = None) -> bool:
+    if num_qo_heads < 1 or num_kv_heads < 1:
+        raise ValueError(f"num_qo_heads and num_kv_heads must be positive, got {num_qo_heads} and {num_kv_heads}")
+    forced_off = force_use_trtllm is not None and not force_use_trtllm
+    return not forced_off and supports_trtllm_attention() and num_qo_heads % num_kv_heads == 0
+
+
+def use_trtllm_attention(
+    num_qo_heads: int,
+    num_kv_heads: int,
+    num_tokens: int,
+    max_seq_len: int,
+    dcp_world_size: int,
+    kv_cache_dtype: str,
+    q_dtype: torch.dtype,
+    is_prefill: bool,
+    force_use_trtllm: bool | None = None,
+    has_sinks: bool = False,
+    has_spec: bool = False,
+) -> bool:
+    """Whether vLLM would run a call on the TRT-LLM kernels. As there, `max_seq_len` plays no part."""
+    if force_use_trtllm is not None and not force_use_trtllm:
+        return False
+    if dcp_world_size > 1:
+        _log_once(logging.WARNING, "Not using TRT-LLM attention: context-parallel decode needs an LSE.")
+        return False
+    if not can_use_trtllm_attention(num_qo_heads, num_kv_heads):
+        if force_use_trtllm:
+            supported = supports_trtllm_attention()
+            why = "the KV heads do not divide the query heads" if supported else "this platform does not support it"
+            _log_once(logging.WARNING, f"Not using TRT-LLM attention, although it is forced on: {why}.")
+        return False
+    reasons = {
+        "speculative decoding needs it": has_spec and not is_prefill,
+        "the queries are fp8": q_dtype in (torch.float8_e4m3fn, torch.float8_e5m2),
+        "there are sinks": has_sinks,
+        "it is forced on": force_use_trtllm,
+        "it suits this prefill": is_prefill and kv_cache_dtype == "auto",
+        "it suits this decode": not is_prefill and kv_cache_dtype == "auto" and num_tokens <= _MOST_DECODE_TOKENS,
+    }
+    reason = next((reason for reason, holds in reasons.items() if holds), None)
+    if reason:
+        _log_once(logging.INFO, f"Using TRT-LLM attention: {reason}.")
+    return reason is not None
+
+
+@functools.cache
+def _log_once(level: int, message: str) -> None:
+    _log.log(level, message)
