@@ -50,7 +50,7 @@ def paged_attention(
         soft_cap: Scores become `soft_cap * tanh(score / soft_cap)`.
         alibi_slopes: `[Hq]` or `[B, Hq]`. After the cap, scores lose `slope * abs(distance)`.
         sinks: `[Hq]`. One more logit in each softmax, whose value is zero.
-        q_scale: Multiplies `q`.
+        q_scale: Multiplies `q`. One number, or `[B, Hkv]`: one for each request and group of heads.
         layer: Which layer of a stacked cache to read. It may be traced.
         out_dtype: The default is `q`'s dtype, or bfloat16 for fp8 queries.
         return_lse: Also return the natural logarithm of each softmax's denominator, float32 `[T, Hq]`.
@@ -125,6 +125,7 @@ def varlen_attention(
     options = parse_options(
         q,
         len(starts) - 1,
+        pages.pool.num_kv_heads,
         causal=causal,
         scale=scale,
         sliding_window=sliding_window,
@@ -160,7 +161,8 @@ def paged_problem(
     q = _parse_queries(q, pages.pool)
     max_keys = min(batch.max_pages * pages.pool.page_size, checks.INT32_MAX)
     lengths = Lengths(batch.query_start_loc, batch.seq_lens, None, num_tokens=q.shape[0], max_keys=max_keys)
-    return Problem(q, pages, batch.block_table, lengths, parse_options(q, batch.num_requests, **options))
+    parsed = parse_options(q, batch.num_requests, pages.pool.num_kv_heads, **options)
+    return Problem(q, pages, batch.block_table, lengths, parsed)
 
 
 def _parse_queries(given: ArrayLike, pool: Pool) -> jax.Array:

@@ -3,71 +3,26 @@
 import argparse
 import functools
 import itertools
-import json
 import sys
-import time
 from collections.abc import Sequence
 from typing import NoReturn
 
 from jaxattn import offline
 from jaxattn.backends.mosaic.limits import HEAD_SIZES
-from jaxattn.backends.selection import BACKENDS, choose
-from jaxattn.backends.target import current_target
+from jaxattn.backends.selection import BACKENDS
 from jaxattn.offline.workloads import GPU_WORKLOADS
+from jaxattn.pool import DTYPE_NAMES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _GPU_BACKENDS = ("triton", "mosaic")
 
 
-def _note(*words: str) -> None:
-    print(*words, file=sys.stderr, flush=True)
-
-
-def generate(args: argparse.Namespace) -> None:
+def generate(args: argparse.Namespace) -> bool:
     try:
-        from tqdm import tqdm
-
-        from jaxattn.models.checkpoint import Checkpoint
-        from jaxattn.models.tokenizer import Tokenizer
+        from jaxattn.generate import generate
     except ModuleNotFoundError as error:
         raise NotImplementedError(f'{error.name} is missing; install jaxattn with its "models" extra') from None
-    from jaxattn.models.config import Config
-    from jaxattn.models.llama import Llama
-    from jaxattn.serving.engine import Engine, attention_of, check_prompts, is_short_job
-
-    # Whatever can be refused is refused before the weights are fetched.
-    target = current_target()
-    backend = choose(args.backend, target).require()
-    dtype = args.dtype or ("float32" if target.platform == "cpu" and backend != "mosaic-interpret" else "bfloat16")
-    checkpoint = Checkpoint(args.model)
-    config = Config.from_json(checkpoint.json("config.json"))
-    backend = choose(args.backend, target, attention_of(config, dtype)).require()
-    tokenizer = Tokenizer(checkpoint)
-    prompts = [tokenizer.encode(prompt, chat=args.chat) for prompt in args.prompts]
-    check_prompts(config, prompts, args.max_new_tokens)
-
-    model = Llama.load(config, checkpoint.tensors(), dtype)
-    if target.platform == "cpu" and is_short_job(model, prompts, args.max_new_tokens):
-        model = model.scanned()
-    stop_tokens = checkpoint.stop_tokens()
-    engine = Engine(model, prompts, max_new_tokens=args.max_new_tokens, stop_tokens=stop_tokens, backend=backend)
-    _note(f"Loaded {args.model} in {dtype}. Compiling for {target.name}...")
-    engine.compile()
-
-    start = time.perf_counter()
-    budget = sum(map(len, prompts)) + len(prompts) * (args.max_new_tokens - 1)
-    with tqdm(total=budget, unit="token", desc="Generating", mininterval=0.2 if sys.stderr.isatty() else 5) as bar:
-        for _ in engine.steps():
-            bar.total = budget - sum(r.max_new_tokens - len(r.generated) for r in engine.requests if r.finished)
-            bar.update(sum(request.num_cached for request in engine.requests) - bar.n)
-    seconds = time.perf_counter() - start
-
-    for prompt, request in zip(args.prompts, engine.requests, strict=True):
-        text = tokenizer.decode(request.generated)
-        record = {"prompt": prompt, "token_ids": request.generated, "text": text}
-        print(json.dumps(record) if args.json else f"> {prompt}\n{text}\n", flush=True)
-    count = sum(len(request.generated) for request in engine.requests)
-    _note(f"Backend {backend} on {target.name}: {count} new tokens in {seconds:.1f} s, {count / seconds:.1f} tokens/s")
+    return generate(args)
 
 
 def report(args: argparse.Namespace) -> None:
@@ -99,19 +54,44 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number from 0, got {text!r}")
+    return int(text)
+
+
+def _add_engine_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("sampling").add_argument
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which takes the likeliest token")
+    add("--top-p", type=float, default=1.0, metavar="P", help="sample among the likeliest tokens that add up to P")
+    add("--seed", type=_count, default=0, metavar="N", help="default: 0")
+
+    add = command.add_argument_group("speed and memory, which do not change the tokens").add_argument
+    add("--speculate", type=_count, default=0, metavar="N", help="drafts per step, by prompt lookup or the draft model")
+    add("--draft-model", metavar="ID_OR_DIR", help="a smaller model with the same vocabulary; 4 drafts by default")
+    add("--chunk-size", type=_positive, default=128, metavar="N", help="tokens per step; default: %(default)s")
+    add("--max-requests", type=_positive, default=32, metavar="N", help="per step; default: %(default)s")
+    add("--num-pages", type=_positive, metavar="N", help="of 16 tokens; default: all that the requests could need")
+    add("--host-pages", type=_positive, metavar="N", help="to swap to when pages run out; default: compute again")
+    add("--no-prefix-caching", dest="prefix_caching", action="store_false", help="do not share common prefixes")
+    command.add_argument("--kv-dtype", default="auto", choices=DTYPE_NAMES, help="default: the model's; fp8 is e4m3")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxattn", description="Paged-KV attention for LLM serving, inside jax.jit.")
     commands = parser.add_subparsers(required=True, dest="command")
 
-    command = commands.add_parser("generate", help="generate text greedily from a Llama-family checkpoint")
+    command = commands.add_parser("generate", help="generate text from a Llama-family checkpoint")
     command.set_defaults(run=generate)
-    command.add_argument("prompts", nargs="+", metavar="PROMPT")
+    command.add_argument("prompts", nargs="*", metavar="PROMPT")
+    command.add_argument("--prompts", dest="prompts_file", metavar="FILE", help="one to a line, or JSON Lines")
     command.add_argument("--model", default=DEFAULT_MODEL, metavar="ID_OR_DIR", help="default: %(default)s")
     command.add_argument("--backend", default="auto", choices=("auto", *BACKENDS), help="default: auto")
     command.add_argument("--max-new-tokens", type=_positive, default=64, metavar="N", help="default: %(default)s")
     command.add_argument("--dtype", choices=("float32", "bfloat16"), help="default: float32 on a CPU, if possible")
     command.add_argument("--chat", action="store_true", help="treat each prompt as a user's message")
     command.add_argument("--json", action="store_true", help="print one JSON object per prompt")
+    _add_engine_flags(command)
 
     command = commands.add_parser("report", help="compile the kernels for a GPU, which need not be present")
     command.set_defaults(run=report)
@@ -131,12 +111,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.command == "generate" and not args.prompts and not args.prompts_file:
+        parser.error("generate needs a PROMPT or --prompts FILE")
     try:
         if args.run(args) is False:
             return 1
     except (ValueError, NotImplementedError, OSError) as error:
-        _note("jaxattn: error:", *str(error).split())
+        print("jaxattn: error:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -37,7 +37,7 @@ class Window:
 @dataclasses.dataclass(frozen=True)
 class Options:
     scale: jax.Array  # f32 []
-    q_scale: jax.Array | None  # f32 []
+    q_scale: jax.Array | None  # f32 [] or [B, Hkv]
     alibi_slopes: jax.Array | None  # f32 [Hq] or [B, Hq]
     sinks: jax.Array | None  # f32 [Hq]
     window: Window = static_field()
@@ -50,6 +50,7 @@ class Options:
 def parse_options(
     q: jax.Array,
     num_requests: int,
+    num_kv_heads: int,
     *,
     causal: bool = True,
     scale: Floats | None = None,
@@ -69,9 +70,10 @@ def parse_options(
     if out_dtype is None:
         out_dtype = jnp.bfloat16 if q.dtype == fp8.E4M3 else q.dtype
     slope_shapes = [(heads,), (num_requests, heads)]
+    scale_shapes = [(), (num_requests, num_kv_heads)]
     return Options(
         scale=checks.floats("scale", head_dim**-0.5 if scale is None else scale, [()]),
-        q_scale=None if q_scale is None else checks.floats("q_scale", q_scale, [()], positive=True),
+        q_scale=None if q_scale is None else checks.floats("q_scale", q_scale, scale_shapes, positive=True),
         alibi_slopes=None if alibi_slopes is None else checks.floats("alibi_slopes", alibi_slopes, slope_shapes),
         sinks=None if sinks is None else checks.floats("sinks", sinks, [(heads,)], logits=True),
         window=_parse_window(checks.flag("causal", causal), sliding_window, window),

@@ -129,9 +129,10 @@ class Case:
         for i, request in enumerate(self.requests):
             q, k, v = (x.astype(np.float64) for x in request)
             slopes = alibi_slopes[i] if np.ndim(alibi_slopes) == 2 else alibi_slopes
+            factor = np.repeat(q_scale[i], self.heads // self.kv_heads)[:, None] if np.ndim(q_scale) else q_scale
             rows = slice(*self.starts[i : i + 2])
             out[rows], lse[rows] = reference.attention(
-                q * q_scale, k * self.k_scale, v * self.v_scale, alibi_slopes=slopes, **options
+                q * factor, k * self.k_scale, v * self.v_scale, alibi_slopes=slopes, **options
             )
         return out, lse
 

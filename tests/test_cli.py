@@ -43,15 +43,28 @@ def greedy():
 
 @pytest.mark.xdist_group("model")
 @pytest.mark.parametrize(
-    ("name", "prompts", "count", "chat"),
-    [("xla", PROMPTS, 16, False), ("xla", ["Name a planet."], 8, True), ("triton-interpret", PROMPTS[1:2], 3, False)],
-    ids=["xla", "chat", "triton-interpret"],
+    ("name", "prompts", "count", "more", "events"),
+    [
+        ("xla", PROMPTS, 16, "", ""),
+        (
+            "xla",
+            [*PROMPTS[1:5], PROMPTS[4]],
+            16,
+            "--speculate 3 --chunk-size 37 --num-pages 12",
+            "cached preemptions accepted",
+        ),
+        ("xla", ["Name a planet."], 8, f"--chat --draft-model {DEFAULT_MODEL} --chunk-size 5", "accepted"),
+        ("triton-interpret", PROMPTS[1:2], 3, "", ""),
+    ],
+    ids=["xla", "lookup, prefix hits and preemption", "chat and a draft model", "triton-interpret"],
 )
-def test_float32_tokens_equal_those_of_transformers(greedy, capsys, name, prompts, count, chat):
-    flags = ["--json", "--dtype", "float32", "--backend", name, "--max-new-tokens", str(count)] + ["--chat"] * chat
+def test_float32_tokens_equal_those_of_transformers(greedy, capsys, name, prompts, count, more, events):
+    flags = ["--json", "--dtype", "float32", "--backend", name, "--max-new-tokens", str(count), *more.split()]
+    chat = "--chat" in flags
     assert main(["generate", *flags, *prompts]) == 0
     out, err = capsys.readouterr()
     assert [json.loads(line) for line in out.splitlines()] == [greedy(prompt, count, chat) for prompt in prompts]
+    assert all(event in err.lower() for event in events.split())
     assert re.fullmatch(rf"Backend {name} on cpu: \d+ new tokens in .* tokens/s", err.splitlines()[-1])
 
 
@@ -74,10 +87,18 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
-def test_a_local_folder_in_bfloat16(folder, capsys):
-    assert main(["generate", "--model", str(folder), "--dtype", "bfloat16", "--max-new-tokens", "2", "one"]) == 0
-    out, err = capsys.readouterr()
-    assert out.startswith("> one\n") and "in bfloat16" in err and "2 new tokens" in err
+def test_sampling_from_a_file_of_prompts_one_of_which_can_never_fit(folder, capsys):
+    prompts = [{"prompt": text, "id": 1} for text in ("word " * 40, "one", "one")]
+    (folder / "prompts.jsonl").write_text("\r\n".join(map(json.dumps, prompts)), "utf-8-sig")
+    flags = f"--model {folder} --prompts {folder}/prompts.jsonl --dtype bfloat16 --kv-dtype fp8 --num-pages 2 "
+    flags += "--max-new-tokens 3 --chunk-size 3 --temperature 5 --top-p 0.9 --seed"
+    answers = []
+    for seed in "1", "1", "2":
+        assert main(["generate", *flags.split(), seed]) == 1
+        out, err = capsys.readouterr()
+        answers.append(out.split("> one\n")[1:])
+    assert answers[0] == answers[1] != answers[2] and len(set(answers[0])) == 2
+    assert "prompt 1 is refused: it needs 3 pages" in err and "not used: id" in err and "6 new tokens" in err
 
 
 @pytest.mark.parametrize(
@@ -94,6 +115,10 @@ def test_a_local_folder_in_bfloat16(folder, capsys):
         (None, ["hi", "word " * 500], "prompt 2 does not fit: it has 501 tokens and may get 64 more"),
         (None, ["hi", ""], "prompt 2 is empty"),
         (None, ["caf\udce9"], "not valid UTF-8"),
+        (None, ["--temperature", "nan", "hi"], "temperature must be"),
+        (None, ["--top-p", "0.5", "hi"], "needs a --temperature"),
+        (None, ["--prompts", "missing.txt"], "No such file"),
+        (lambda f: edit_config(f, vocab_size=49153), ["--draft-model", DEFAULT_MODEL, "hi"], "the vocabulary of"),
         (None, ["--chat", "hi"], "has no chat template"),
         (None, ["--backend", "triton", "hi"], "needs an NVIDIA GPU"),
         (None, ["--backend", "mosaic-interpret", "--dtype", "float32", "hi"], "multiplies in bfloat16 or float16"),

@@ -43,6 +43,7 @@ OPTIONS = {
     "huge soft cap": {"soft_cap": 1e4},
     "slopes": {"alibi_slopes": SLOPES, "causal": False},
     "slopes per request": {"alibi_slopes": SLOPES / np.arange(1, 8)[:, None]},
+    "a query scale per request and head": {"q_scale": np.linspace(0.3, 2, 14).reshape(7, 2)},
     "sinks": {"sinks": SINKS},
     "batch invariant": {"batch_invariant": True},
     "everything": {"sliding_window": 300, "soft_cap": 5.0, "alibi_slopes": SLOPES / 8, "sinks": SINKS, "q_scale": 0.7},

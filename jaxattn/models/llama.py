@@ -51,15 +51,19 @@ class Llama:
         """The same model under `lax.scan`. It compiles faster, but copies each layer's weights as it goes."""
         return dataclasses.replace(self, layers=jax.tree.map(lambda *each: jnp.stack(each), *self.layers))
 
-    def new_cache(self, num_pages: int, page_size: int) -> KVCache:
+    def new_cache(self, num_pages: int, page_size: int, dtype: DTypeLike | None = None) -> KVCache:
         config = self.config
         shape = num_pages, page_size, config.num_kv_heads, config.head_dim
-        return KVCache.zeros(*shape, dtype=self.embedding.dtype, num_layers=config.num_layers)
+        return KVCache.zeros(*shape, dtype=dtype or self.embedding.dtype, num_layers=config.num_layers)
+
+    def beside[T](self, arrays: T) -> T:
+        """`arrays`, committed to the model's device."""
+        return jax.device_put(arrays, self.embedding.sharding)
 
     def __call__(
-        self, cache: KVCache, batch: Batch, tokens: jax.Array, *, backend: str = "auto"
+        self, cache: KVCache, batch: Batch, tokens: jax.Array, rows: jax.Array | None = None, *, backend: str = "auto"
     ) -> tuple[KVCache, jax.Array]:
-        """Take `tokens`, `[T]`, into the cache. Also returns float32 logits `[B, vocab]` after each request's last."""
+        """Take `tokens`, `[T]`, into the cache. Also returns f32 logits after `rows`, or each request's last."""
         config, num_tokens = self.config, len(tokens)
         slots = batch.slots(num_tokens, cache.page_size)
         angles = batch.positions(num_tokens)[:, None, None] * np.array(config.rope_frequencies, np.float32)
@@ -93,7 +97,7 @@ class Llama:
                 return (*block(x, cache, layer, index), index + 1), None
 
             (x, cache, _), _ = lax.scan(scan_block, (x, cache, jnp.int32(0)), self.layers)
-        last = self._norm(x[jnp.maximum(batch.query_start_loc[1:] - 1, 0)], self.final_norm)
+        last = self._norm(x[jnp.maximum(batch.query_start_loc[1:] - 1, 0) if rows is None else rows], self.final_norm)
         return cache, _matmul("th,vh->tv", last, self.embedding if self.head is None else self.head)
 
     def _norm(self, x: jax.Array, weight: jax.Array) -> jax.Array:

@@ -24,6 +24,10 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
     def encode(self, prompt: str, *, chat: bool = False) -> list[int]:
         """With `chat`, the prompt is a user's message, and the template supplies the special tokens."""
         try:

@@ -1,115 +1,168 @@
-"""Greedy generation: a scheduler on the host, and one jitted step on the device."""
+"""A small serving engine: a scheduler on the host, and one jitted step on the device."""
 
-import functools
+import collections
+import dataclasses
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.attention import paged_problem
-from jaxattn.backends.problem import Problem
-from jaxattn.batch import Batch
-from jaxattn.cache import KVCache
 from jaxattn.models.config import Config
 from jaxattn.models.llama import Llama
-from jaxattn.serving.scheduler import Request, Scheduler
+from jaxattn.serving import runner
+from jaxattn.serving.buckets import Bucket, Buckets
+from jaxattn.serving.moves import move_pages
+from jaxattn.serving.pages import Move, PagePool
+from jaxattn.serving.sampling import check_sampling
+from jaxattn.serving.scheduler import Request, Scheduler, Work
+from jaxattn.serving.speculation import lookup_drafts
 
 PAGE_SIZE = 16
-MAX_REQUESTS = 16
-MAX_TOKENS = 128
-# About what a CPU copies in the time that XLA takes to compile one more layer for it.
-_BYTES_PER_LAYER_COMPILED = 25 * 10**9
 
 
-@functools.partial(jax.jit, static_argnames="backend", donate_argnames="cache")
-def step(model: Llama, cache: KVCache, batch: Batch, tokens: jax.Array, backend: str) -> tuple[KVCache, jax.Array]:
-    """Returns the cache, and the likeliest next token of each request, or -1 if its logits are not numbers."""
-    cache, logits = model(cache, batch, tokens, backend=backend)
-    return cache, jnp.where(jnp.isfinite(logits.max(axis=-1)), logits.argmax(axis=-1), -1)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    num_pages: int
+    max_length: int  # of a prompt and its new tokens
+    max_requests: int  # in a step
+    token_buckets: tuple[int, ...]  # the sizes that steps are padded to; the largest is the longest chunk
+    page_size: int = PAGE_SIZE
+    num_host_pages: int = 0
+    prefix_caching: bool = True
+    speculate: int = 0  # drafts per step: from the draft model if there is one, and otherwise by prompt lookup
+    temperature: float = 0.0
+    top_p: float = 1.0
+    stop_tokens: Collection[int] = ()
+    kv_dtype: Any = None  # the model's by default
+    backend: str = "auto"
 
 
-def check_prompts(config: Config, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> None:
-    for number, prompt in enumerate(prompts, start=1):
-        if not len(prompt):
-            raise ValueError(f"prompt {number} is empty")
-        if len(prompt) + max_new_tokens > config.max_length:
-            raise ValueError(
-                f"prompt {number} does not fit: it has {len(prompt)} tokens and may get {max_new_tokens} more, "
-                f"but the model's limit is {config.max_length}"
-            )
-        if max(prompt) >= config.vocab_size:
-            raise ValueError(f"prompt {number} has token {max(prompt)}, but the model knows {config.vocab_size}")
-
-
-def attention_of(config: Config, dtype: str) -> Problem:
-    """A call like the model's, in shapes alone, from which to tell the backend that will serve it."""
-    cache = jax.eval_shape(lambda: KVCache.zeros(1, PAGE_SIZE, config.num_kv_heads, config.head_dim, dtype=dtype))
-    q = np.zeros((1, config.num_heads, config.head_dim), jnp.dtype(dtype))
-    return paged_problem(q, cache, Batch.from_lengths([1], [1], [[0]]))
-
-
-def is_short_job(model: Llama, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> bool:
-    """Whether a CPU finishes sooner with `model.scanned()`, which compiles one layer but copies weights as it runs."""
-    steps = sum(map(len, prompts)) // MAX_TOKENS + max_new_tokens * -(-len(prompts) // MAX_REQUESTS)
-    layer_bytes = sum(x.nbytes for x in jax.tree.leaves(model.layers)) // model.config.num_layers
-    return steps * layer_bytes < _BYTES_PER_LAYER_COMPILED
+def check_prompt(config: Config, prompt: Sequence[int], max_new_tokens: int, limit: int) -> None:
+    """The message continues "prompt N ..."."""
+    if not len(prompt):
+        raise ValueError("is empty")
+    if len(prompt) + max_new_tokens > limit:
+        sizes = f"it has {len(prompt)} tokens and may get {max_new_tokens} more"
+        raise ValueError(f"does not fit: {sizes}, but the limit is {limit}")
+    for token in min(prompt), max(prompt):
+        if not 0 <= token < config.vocab_size:
+            raise ValueError(f"has token {token}, but the model knows {config.vocab_size}")
 
 
 class Engine:
-    """Serves a fixed list of prompts. A step has up to `max_requests` requests and `max_tokens` tokens."""
+    """Requests may be added, forked and cancelled between any two steps."""
 
-    def __init__(
-        self,
-        model: Llama,
-        prompts: Sequence[Sequence[int]],
-        *,
-        max_new_tokens: int,
-        stop_tokens: Collection[int] = (),
-        backend: str = "auto",
-        max_requests: int = MAX_REQUESTS,
-        max_tokens: int = MAX_TOKENS,
-    ) -> None:
-        check_prompts(model.config, prompts, max_new_tokens)
-        self.requests = [Request(prompt, max_new_tokens) for prompt in prompts]
-        self._model, self._stop_tokens, self._backend = model, stop_tokens, backend
-        self._max_requests = min(max_requests, max_tokens, len(prompts))
-        # A step is padded to one of two sizes: a token for each request, or a whole chunk.
-        chunk = min(max_tokens, sum(map(len, prompts)))
-        self._sizes = sorted({self._max_requests, chunk} if max_new_tokens > 1 else {chunk})
+    def __init__(self, model: Llama, settings: Settings, draft: Llama | None = None) -> None:
+        check_sampling(settings.temperature, settings.top_p)
+        self._models, self._settings = (model, draft) if draft else (model,), settings
+        if draft and (draft.config.vocab_size != model.config.vocab_size or not settings.speculate):
+            raise ValueError("a draft model must have the target's vocabulary, and speculate must be at least 1")
+        pages = -(-settings.max_length // settings.page_size)
+        self._buckets = Buckets(settings.token_buckets, max_requests=settings.max_requests, max_pages=pages)
+        largest = self._buckets.shapes[-1]
 
-        needs = sorted(request.pages_needed(PAGE_SIZE) for request in self.requests)
-        self._max_pages, num_pages = needs[-1], sum(needs[-self._max_requests :])
-        self._cache = model.new_cache(num_pages, PAGE_SIZE)
-        self._scheduler = Scheduler(num_pages, PAGE_SIZE, self._max_requests, chunk)
-        for request in self.requests:
-            self._scheduler.add(request)
+        def caches(num_pages: int) -> runner.Caches:
+            return tuple(each.new_cache(num_pages, settings.page_size, settings.kv_dtype) for each in self._models)
 
-    def compile(self) -> None:
-        """Compile the step for each size now, by running it on nothing but padding."""
-        for size in self._sizes:
-            self._run([], size)
+        self._caches, self._host = caches(settings.num_pages), None
+        if settings.num_host_pages:
+            with jax.default_device(cpu := jax.local_devices(backend="cpu")[0]):
+                self._host = jax.device_put(caches(settings.num_host_pages), cpu)
+        self._rows = runner.Rows.zeros(largest.requests, settings.max_length)
+        # Moving pages would commit the state to its device, and committed arguments compile again.
+        self._caches, self._rows = model.beside((self._caches, self._rows))
+        kept = {"prefix_caching": settings.prefix_caching, "num_host_pages": settings.num_host_pages}
+        self.pool = PagePool(settings.num_pages, settings.page_size, **kept)  # type: ignore[arg-type]
+        self._scheduler = Scheduler(self.pool, largest.requests, largest.tokens, widest_window(self._models))
+
+    @property
+    def counts(self) -> collections.Counter[str]:
+        """Of "preemptions", "swaps", "cached tokens", and tokens "drafted" and "accepted"."""
+        return self._scheduler.counts
+
+    def add(self, prompt: Sequence[int], max_new_tokens: int, *, seed: int = 0) -> Request:
+        """A request that could never be served raises `ValueError`, and changes nothing."""
+        config = self._models[0].config
+        if max_new_tokens < 1:
+            raise ValueError(f"must be allowed a new token, but max_new_tokens is {max_new_tokens}")
+        check_prompt(config, prompt, max_new_tokens, min(config.max_length, self._settings.max_length))
+        self._scheduler.add(request := Request(list(prompt), len(prompt), max_new_tokens, seed % 2**31))
+        return request
+
+    def fork(self, request: Request, *, seed: int) -> Request:
+        """Another request, which goes on from the same tokens with its own randomness."""
+        if request.ended:
+            raise ValueError(f"a request that has ended ({request.ended}) cannot be forked")
+        child = Request(list(request.tokens), request.prompt_len, request.max_new_tokens, seed % 2**31)
+        self._scheduler.fork(request, child)
+        return child
+
+    def cancel(self, request: Request) -> None:
+        if not request.ended:
+            self._scheduler.end(request, "cancelled")
+
+    def compile(self, *, forks: bool = False) -> None:
+        """Compile everything now, by running it on nothing but padding."""
+        kinds = ["copy"] * forks + ["out", "in"] * bool(self._host)
+        self._move([Move(kind, []) for kind in kinds])  # type: ignore[arg-type]
+        self._set_row(len(self._rows.seed), [], 0, 0)
+        self._buckets.warm_up(lambda _, bucket: self._run([], bucket), None)
+
+    def step(self) -> bool:
+        """Serve one step. False if no request is left."""
+        work = self._scheduler.next_step(self._propose)
+        self._move(self.pool.take_moves())
+        for request, lease, *_ in work:
+            if not request.row_len:
+                self._set_row(request.row, request.tokens, lease.length, request.seed)
+                request.row_len = len(request.tokens)
+        if work:
+            bucket = self._buckets.fit(Bucket(sum(entry.num_tokens for entry in work), len(work), 0))
+            for entry, (count, *tokens) in zip(work, self._run(work, bucket), strict=False):
+                self._scheduler.advance(entry, tokens[:count], self._settings.stop_tokens)
+        return bool(work)
 
     def steps(self) -> Iterator[None]:
-        """Serve the requests, yielding after each step."""
-        while work := self._scheduler.next_step():
-            num_tokens = sum(len(chunk) for _, chunk in work)
-            predictions = self._run(work, min(size for size in self._sizes if size >= num_tokens))
-            for (request, chunk), token in zip(work, predictions, strict=False):
-                if token < 0:
-                    raise ValueError(f"the model's logits for prompt {self.requests.index(request) + 1} are not finite")
-                self._scheduler.advance(request, len(chunk), token, self._stop_tokens)
+        while self.step():
             yield
 
-    def _run(self, work: Sequence[tuple[Request, list[int]]], size: int) -> list[int]:
-        batch = Batch.from_lengths(
-            [len(chunk) for _, chunk in work],
-            [request.num_cached + len(chunk) for request, chunk in work],
-            [request.pages for request, _ in work],
-            max_requests=self._max_requests,
-            max_pages=self._max_pages,
-        )
-        tokens = np.array([token for _, chunk in work for token in chunk], np.int32)
-        tokens = np.pad(tokens, (0, size - len(tokens)))
-        self._cache, predictions = step(self._model, self._cache, batch, tokens, self._backend)
-        return predictions.tolist()
+    def _propose(self, request: Request, most: int) -> list[int]:
+        count = min(most, self._settings.speculate)
+        # A draft model's tokens are filled in on the device.
+        return [0] * count if len(self._models) > 1 or not count else lookup_drafts(request.tokens, count)
+
+    def _move(self, moves: list[Move]) -> None:
+        self._caches, self._host = move_pages(self._caches, self._host, moves)
+
+    def _set_row(self, row: int | None, tokens: list[int], computed: int, seed: int) -> None:
+        padded = np.pad(np.array(tokens, np.int32), (0, self._settings.max_length - len(tokens)))
+        values: list[Any] = [padded, *np.array([len(tokens), computed, 0, seed], np.int32)]
+        self._rows = runner.set_row(self._rows, np.int32(row or 0), runner.Rows(*values))
+
+    def _run(self, work: Sequence[Work], bucket: Bucket) -> Any:
+        settings, orders = self._settings, self._orders(work, bucket)
+        program = runner.Program(bucket.tokens, settings.temperature, settings.top_p, settings.backend)
+        if len(self._models) > 1:
+            any_size = dataclasses.replace(program, num_tokens=0)
+            cache, drafts = runner.propose(any_size, self._models[1], self._caches[1], self._rows, orders)
+            self._caches, orders = (self._caches[0], cache), orders._replace(drafts=drafts)
+        self._caches, self._rows, results = runner.step(program, self._models, self._caches, self._rows, orders)
+        return results.tolist()
+
+    def _orders(self, work: Sequence[Work], bucket: Bucket) -> runner.Orders:
+        mapping = np.full(bucket.requests, -1, np.int32)
+        counts = np.zeros((2, bucket.requests + 1), np.int32)
+        table = np.zeros((bucket.requests, bucket.pages), np.int32)
+        drafts = np.zeros((len(self._rows.seed), self._settings.speculate), np.int32)
+        for b, (request, lease, num_tokens, proposed) in enumerate(work):
+            mapping[b], counts[:, b + 1] = request.row, (num_tokens, len(proposed) + 1)
+            table[b, : len(lease.pages)], drafts[request.row, : len(proposed)] = lease.pages, proposed
+        arrays: list[Any] = [mapping, *counts.cumsum(axis=1, dtype=np.int32), table, drafts]
+        return runner.Orders(*arrays)
+
+
+def widest_window(models: Sequence[Llama]) -> int | None:
+    """Models that share pages can release only those that none of them sees."""
+    windows = [model.config.sliding_window or 0 for model in models]
+    return max(windows) if all(windows) else None

@@ -1,64 +1,161 @@
-"""Decide which tokens go into each step, and which pages hold them. Plain Python, apart from any tensor."""
+"""Decide which tokens go into each step. Plain Python, apart from any tensor."""
 
 import collections
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from jaxattn.serving.pages import Lease, PagePool
 
 
 @dataclasses.dataclass(eq=False)
 class Request:
-    prompt: Sequence[int]
+    tokens: list[int]  # the prompt, and then what is generated
+    prompt_len: int
     max_new_tokens: int
-    generated: list[int] = dataclasses.field(default_factory=list)
-    pages: list[int] = dataclasses.field(default_factory=list)
-    num_cached: int = 0
-    finished: bool = False
+    seed: int
+    ended: str | None = None  # "stop", "length", "cancelled", or "not finite" if the model's logits were not
+    lease: Lease | None = None
+    row: int | None = None  # of the state on the device, while it runs
+    row_len: int = 0  # how many of its tokens were put in that row
 
     @property
-    def pending(self) -> list[int]:
-        """Tokens that the model has yet to take in."""
-        return [*self.prompt[self.num_cached :], *self.generated[max(self.num_cached - len(self.prompt), 0) :]]
+    def generated(self) -> list[int]:
+        return self.tokens[self.prompt_len :]
 
-    def pages_needed(self, page_size: int) -> int:
-        return -(-(len(self.prompt) + self.max_new_tokens - 1) // page_size)  # the last token is never taken in
+    @property
+    def remaining(self) -> int:
+        return self.prompt_len + self.max_new_tokens - len(self.tokens)
+
+
+class Work(NamedTuple):
+    request: Request
+    lease: Lease
+    num_tokens: int  # drafts included
+    drafts: list[int]
 
 
 class Scheduler:
-    """Continuous batching with chunked prefill. A request starts once all the pages that it could need are free."""
+    """Continuous batching with chunked prefill, oldest first. When pages run out, the youngest request gives way.
 
-    def __init__(self, num_pages: int, page_size: int, max_requests: int, max_tokens: int) -> None:
-        self._page_size, self._max_requests, self._max_tokens = page_size, max_requests, max_tokens
-        self._num_pages, self._free = num_pages, list(range(num_pages))
+    It is swapped to the host if there is room, and otherwise computed again later, from whatever is still cached.
+    A request that waits holds no page on the device, so the oldest can always finish.
+    """
+
+    def __init__(self, pool: PagePool, max_requests: int, max_tokens: int, sliding_window: int | None) -> None:
+        self.pool, self._max_tokens, self._window = pool, max_tokens, sliding_window
+        self._free_rows = list(reversed(range(max_requests)))
         self._waiting: collections.deque[Request] = collections.deque()
         self._running: list[Request] = []
+        self.counts: collections.Counter[str] = collections.Counter()
 
     def add(self, request: Request) -> None:
-        if (needed := request.pages_needed(self._page_size)) > self._num_pages:
-            raise ValueError(f"a request needs {needed} pages, but the cache has {self._num_pages}")
+        length = request.prompt_len + request.max_new_tokens - 1  # the last token is never taken in
+        if (needed := least_pages(length, self.pool.page_size, self._window)) > self.pool.num_pages:
+            raise ValueError(f"it needs {needed} pages, but the cache has {self.pool.num_pages}")
         self._waiting.append(request)
 
-    def next_step(self) -> list[tuple[Request, list[int]]]:
-        """Requests and their tokens, oldest first, so that decoding never waits for a prompt. Empty at the end."""
-        while self._waiting and len(self._running) < self._max_requests:
-            needed = self._waiting[0].pages_needed(self._page_size)
-            if needed > len(self._free):
+    def fork(self, parent: Request, child: Request) -> None:
+        """If the child can run at once, it shares its parent's pages."""
+        self.add(child)
+        if parent.row is not None and parent.lease and self._free_rows:
+            child.lease = self.pool.fork(parent.lease)
+            self._start(self._waiting.pop())
+
+    def end(self, request: Request, reason: str) -> None:
+        if request.row is None:
+            self._waiting.remove(request)
+        else:
+            self._stop(request)
+        if request.lease:
+            self.pool.close(request.lease)
+        request.ended, request.lease = reason, None
+
+    def next_step(self, propose: Callable[[Request, int], list[int]]) -> list[Work]:
+        """`propose(request, most)` gives drafts. The result is empty when no request is left."""
+        step: list[Work] = []
+        budget, preempted = self._max_tokens, self.counts["preemptions"]
+        while budget and (len(step) < len(self._running) or preempted == self.counts["preemptions"] and self._admit()):  # noqa: RUF021
+            request = self._running[len(step)]
+            lease = request.lease
+            assert lease
+            # Every running request keeps a token of the budget, so that drafts and prompts do not hold up decoding.
+            allowed = max(budget - (len(self._running) - len(step) - 1), 1)
+            pending = len(request.tokens) - lease.length
+            decoding = 0 < request.row_len <= lease.length
+            drafts = propose(request, min(allowed, request.remaining) - 1) if decoding else []
+            wanted = min(pending, allowed)
+            while self.pool.room(lease) < wanted and self._running[-1] is not request:
+                self._preempt(self._running[-1])
+            if not (count := min(wanted + len(drafts), self.pool.room(lease))):
+                self._preempt(request)
                 break
-            self._running.append(self._waiting.popleft())
-            self._running[-1].pages = [self._free.pop() for _ in range(needed)]
-        step, budget = [], self._max_tokens
-        for request in self._running:
-            if chunk := request.pending[:budget]:
-                step.append((request, chunk))
-                budget -= len(chunk)
+            self.pool.reserve(lease, count)
+            step.append(Work(request, lease, count, drafts[: max(count - pending, 0)]))
+            budget -= count
         return step
 
-    def advance(self, request: Request, num_tokens: int, next_token: int, stop_tokens: Collection[int]) -> None:
-        """Record that the model took in `num_tokens` of the request, and then predicted `next_token`."""
-        request.num_cached += num_tokens
-        if request.num_cached < len(request.prompt):
-            return
-        request.generated.append(next_token)
-        if next_token in stop_tokens or len(request.generated) == request.max_new_tokens:
-            request.finished = True
-            self._running.remove(request)
-            self._free += request.pages
+    def advance(self, work: Work, sampled: Sequence[int], stop_tokens: Collection[int]) -> None:
+        """Record a step's result: no token in the middle of a prompt, else one more than the accepted drafts."""
+        request, lease, reason = work.request, work.lease, None
+        for token in sampled:
+            request.tokens += [token] * (token >= 0)
+            reason = "not finite" if token < 0 else "stop" if token in stop_tokens else None
+            if reason := reason or (None if request.remaining else "length"):
+                break
+        self.counts.update(drafted=len(work.drafts), accepted=max(len(sampled) - 1, 0))
+        if reason != "not finite":
+            length = len(request.tokens) - 1 if sampled else lease.length + work.num_tokens
+            self.pool.commit(lease, request.tokens, length)
+        if reason:
+            self.end(request, reason)
+        elif self._window:
+            self.pool.trim(lease, self._window)
+
+    def _admit(self) -> bool:
+        """Start the first waiting request, if the rest of its prompt fits beside those that are running."""
+        if not self._waiting or not self._free_rows:
+            return False
+        request = self._waiting[0]
+        if request.lease:
+            held = sum(page >= 0 for page in request.lease.pages)
+            if self._running and self.pool.num_free <= held or not self.pool.swap_in(request.lease):  # noqa: RUF021
+                return False
+        else:
+            lease = self.pool.open(request.tokens)
+            if self._window:
+                self.pool.trim(lease, self._window)
+            wanted = min(len(request.tokens) - lease.length, (self._window or len(request.tokens)) + self._max_tokens)
+            if self._running and self.pool.room(lease) < wanted:
+                self.pool.close(lease)
+                return False
+            request.lease = lease
+            self.counts["cached tokens"] += lease.length
+        self._start(self._waiting.popleft())
+        return True
+
+    def _start(self, request: Request) -> None:
+        request.row, request.row_len = self._free_rows.pop(), 0
+        self._running.append(request)
+
+    def _stop(self, request: Request) -> None:
+        assert request.row is not None
+        self._free_rows.append(request.row)
+        self._running.remove(request)
+        request.row = None
+
+    def _preempt(self, request: Request) -> None:
+        assert request.lease
+        self._stop(request)
+        swapped = self.pool.num_host_free > 0 and self.pool.swap_out(request.lease)
+        if not swapped:
+            self.pool.close(request.lease)
+            request.lease = None
+        self._waiting.appendleft(request)
+        self.counts.update(preemptions=1, swaps=swapped)
+
+
+def least_pages(length: int, page_size: int, sliding_window: int | None) -> int:
+    """The fewest pages in which a sequence can grow to `length`."""
+    whole = -(-length // page_size)
+    return whole if sliding_window is None else min(whole, -(-(sliding_window - 1) // page_size) + 1)

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import re
 
@@ -6,27 +7,72 @@ import numpy as np
 import pytest
 import torch
 
-import jaxattn as ja
 from jaxattn import offline
-from jaxattn.serving.engine import Engine, step
+from jaxattn.serving import runner
+from jaxattn.serving.engine import Engine, Settings
 from tests.models.tiny import load, save_tiny
 
+SMALL = Settings(num_pages=14, max_length=90, max_requests=4, token_buckets=(4, 13), page_size=4, stop_tokens={9})
 
-def test_requests_that_queue_and_are_chunked_get_what_they_would_alone(tmp_path, compilations):
+
+def greedy(theirs, prompt, count):
+    ids = torch.tensor([prompt])
+    return theirs.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count)[0].tolist()
+
+
+def test_a_soak_of_arrivals_forks_and_cancellations(tmp_path, compilations):
     theirs = save_tiny(tmp_path, eos_token_id=9)
-    rng = np.random.default_rng(0)
-    prompts = [rng.integers(97, size=n).tolist() for n in (70, 1, 16, 33, 2, 17, 5)]
-    options = {"max_new_tokens": 20, "stop_tokens": {9}, "max_requests": 3, "max_tokens": 13}
-    engine = Engine(load(tmp_path).scanned(), prompts, **options)
-    engine.compile()
+    engine = Engine(load(tmp_path).scanned(), dataclasses.replace(SMALL, num_host_pages=9, speculate=2))
+    runner.step.clear_cache()
+    engine.compile(forks=True)
+    assert runner.step._cache_size() == len(SMALL.token_buckets)
     compilations.clear()
-    assert len(list(engine.steps())) > 20
+
+    rng = np.random.default_rng(0)
+    texts, requests, forks = rng.integers(10, 97, (5, 30)).tolist(), [], 0
+    for _ in range(2000):
+        live, dice = [request for request in requests if not request.ended], rng.random()
+        if dice < 0.12 or not live:
+            requests.append(engine.add(texts[rng.integers(5)][: rng.choice([1, 8, 17, 30])], rng.integers(1, 25)))
+        elif dice < 0.16:
+            requests.append(engine.fork(rng.choice(live), seed=0))
+            forks += requests[-1].lease is not None
+        elif dice < 0.19:
+            engine.cancel(rng.choice(live))
+        elif dice < 0.2:
+            with pytest.raises(ValueError, match="needs 15 pages, but the cache has 14"):
+                engine.add(texts[0], 28)
+        engine.step()
+    list(engine.steps())
+
     assert not compilations
-    for prompt, request in zip(prompts, engine.requests, strict=True):
-        ids = torch.tensor([prompt])
-        want = theirs.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=20)
-        assert request.generated == want[0, len(prompt) :].tolist()
-    assert {len(request.generated) == 20 for request in engine.requests} == {True, False}
+    assert (engine.pool.num_free, engine.pool.num_host_free) == (14, 9)
+    counts = engine.counts
+    assert forks > 9 and counts["preemptions"] > counts["swaps"] > 9 and counts["cached tokens"] > 99
+    assert counts["drafted"] > counts["accepted"] > 9
+    alone = functools.cache(lambda prompt: greedy(theirs, list(prompt), 24))
+    for request in requests:
+        want = alone(tuple(request.tokens[: request.prompt_len]))[: request.prompt_len + request.max_new_tokens]
+        assert request.tokens == (want[: len(request.tokens)] if request.ended == "cancelled" else want)
+    assert {request.ended for request in requests} == {"stop", "length", "cancelled"}
+
+
+def test_samples_are_the_same_with_a_draft_model_and_in_a_pool_that_holds_only_a_window(tmp_path):
+    save_tiny(tmp_path, "mistral", sliding_window=7)
+    model = load(tmp_path).scanned()
+    rough = jax.tree.map(lambda x: x * (1 + 0.05 * np.sin(np.arange(x.shape[-1], dtype="f4"))), model)
+    prompts = np.random.default_rng(0).integers(97, size=(3, 40)).tolist()
+    sampling = dataclasses.replace(SMALL, token_buckets=(13,), temperature=1.5, top_p=0.9, stop_tokens=())
+
+    def run(engine):
+        requests = [engine.add(prompt, 30, seed=seed) for seed, prompt in enumerate([*prompts, prompts[0]])]
+        list(engine.steps())
+        return [request.generated for request in requests]
+
+    cramped = Engine(model, dataclasses.replace(sampling, num_pages=5, speculate=3), rough)
+    want = run(Engine(model, dataclasses.replace(sampling, num_pages=99, max_requests=1, prefix_caching=False)))
+    assert run(cramped) == want and len(want[0]) == 30 and want[0] != want[3]
+    assert cramped.counts["drafted"] > cramped.counts["accepted"] > 9 and cramped.pool.num_free == 5
 
 
 @pytest.mark.machine_code
@@ -37,9 +83,11 @@ def test_on_an_h100_a_step_copies_no_cache_plans_once_and_is_captured(tmp_path, 
     cache = jax.eval_shape(lambda: model.new_cache(2**18, 16))
     # One token, which makes V a contiguous slice of QKV; and a chunk, which uses both kinds of tile.
     tokens, requests = (1, 1) if scanned else (64, 4)
-    batch = ja.Batch.from_lengths([], [], [], max_requests=requests, max_pages=32)
-    arguments = model.scanned() if scanned else model, cache, batch, np.zeros(tokens, np.int32)
-    compile_step = functools.partial(offline.report, functools.partial(step, backend="auto"), donate_argnums=1)
+    shapes = (requests,), (requests + 1,), (requests + 1,), (requests, 32), (requests, 0)
+    orders = runner.Orders(*(np.zeros(shape, np.int32) for shape in shapes))
+    arguments = (model.scanned() if scanned else model,), (cache,), runner.Rows.zeros(requests, 512), orders
+    step = functools.partial(runner.step, runner.Program(tokens, 0.0, 1.0, "auto"))
+    compile_step = functools.partial(offline.report, step, donate_argnums=1)
     report = compile_step(*arguments)
 
     assert report.aliased_bytes >= cache.data.size * 2 and report.temp_bytes < 2**26

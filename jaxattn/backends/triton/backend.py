@@ -156,6 +156,7 @@ class TritonBackend:
             left=options.window.left,
             right=options.window.right,
             soft_cap=options.soft_cap,
+            q_scale_stride=int(options.q_scale is not None and options.q_scale.ndim == 2),
             slope_stride=slopes.shape[1] if slopes is not None and slopes.ndim == 2 else 0,
         )
         partials = job.max_partials(problem.lengths), tile.rows

@@ -85,7 +85,9 @@ def _attend_block(
     size, heads, head_dim = q.shape
     kv_heads, group, dtype = pool.num_kv_heads, problem.group, problem.dot_dtype
     k_scale, v_scale = problem.pages.scales()
-    scale = options.scale * k_scale * (1.0 if options.q_scale is None else options.q_scale)
+    scale = options.scale * k_scale
+    if (q_scale := options.q_scale) is not None:
+        scale *= q_scale[request][:, None, None] if q_scale.ndim else q_scale
 
     # The query heads that share a KV head become rows of one matrix product.
     q = q.astype(dtype).reshape(size, kv_heads, group, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)

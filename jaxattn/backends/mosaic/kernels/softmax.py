@@ -32,8 +32,6 @@ class Scales(NamedTuple):
         layer, _ = work.locate_layer(spec, operands)
         k_scale, v_scale = (ref[layer if ref.size > 1 else 0] for ref in (operands.k_scale, operands.v_scale))
         scale = operands.scale[0] * k_scale * LOG2_E
-        if operands.q_scale is not None:
-            scale *= operands.q_scale[0]
         if spec.soft_cap is not None or operands.slopes is not None:
             return cls(scale, None, v_scale)
         # Masking with -inf, and taking the maximum before scaling, both need a positive scale. Any other sends each
@@ -67,6 +65,9 @@ class Softmax:
             end = _stop_key(work.quotient(slab.first_row, spec.group) + slab.position_offset, right, end)
         if scales.sign is not None:
             end = jnp.where(scales.sign > 0, end, jnp.int32(0))
+        if (q_scale := operands.q_scale) is not None:
+            index = slab.request * spec.pool.num_kv_heads + slab.kv_head if q_scale.size > 1 else 0
+            scales = scales._replace(score=scales.score * q_scale[index])
         slopes = None
         if operands.slopes is not None:
             heads = spec.group * spec.pool.num_kv_heads

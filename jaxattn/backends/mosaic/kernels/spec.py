@@ -56,7 +56,7 @@ class Operands(NamedTuple):
     key_starts: Ref | None  # [B + 1]
     layer: Ref | None
     scale: Ref
-    q_scale: Ref | None
+    q_scale: Ref | None  # [1] or [B * Hkv]
     k_scale: Ref  # [1] or [num_layers]
     v_scale: Ref
     slopes: Ref | None  # [Hq] or [B * Hq]

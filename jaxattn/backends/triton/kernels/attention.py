@@ -26,7 +26,7 @@ def attention_kernel(
     KeyStarts: tl.tensor,  # [B + 1], or None
     Layer: tl.tensor,  # [], or None
     Scale: tl.tensor,
-    QScale: tl.tensor,  # [], or None
+    QScale: tl.tensor,  # [], [B, Hkv] or None
     KScale: tl.tensor,
     VScale: tl.tensor,
     Slopes: tl.tensor,  # [Hq], [B, Hq] or None
@@ -46,8 +46,6 @@ def attention_kernel(
     wait_for_inputs(S)
     layer, first_page, num_pages = locate_layer(Layer, num_layers, num_pages, layer_pages)
     score_scale = tl.load(Scale) * tl.load(KScale + layer * S.k_scale_stride)
-    if QScale is not None:
-        score_scale *= tl.load(QScale)
     # Masking with -inf, and taking the maximum before scaling, both need a positive scale. Any other sends each block
     # down the masked path, which applies the sign. Caps and slopes scale the scores first, and take it as it is.
     sign = 1.0
@@ -68,7 +66,10 @@ def attention_kernel(
 
         head, q_index = query_heads(first_row + tile, kv_head, S)
         q = tl.load(Q + q_index.to(tl.int64)[:, None] * S.head_dim + dims, mask=in_head(tile < num_rows, S), other=0)
-        q, row_scale = _prepare_queries(q, score_scale, S)
+        piece_scale = score_scale
+        if QScale is not None:
+            piece_scale *= tl.load(QScale + (request * S.kv_heads + kv_head) * S.q_scale_stride)
+        q, row_scale = _prepare_queries(q, piece_scale, S)
         positions = (first_row + tile) // S.group + offset
         if Slopes is not None:
             slopes = tl.load(Slopes + request * S.slope_stride + head) * LOG2_E

@@ -31,6 +31,7 @@ class AttentionSpec(PoolSpec):
     left: int | None
     right: int | None
     soft_cap: float | None
+    q_scale_stride: int  # 1 for a scale per request and KV head, else 0
     slope_stride: int  # Hq for slopes per request, else 0
 
 

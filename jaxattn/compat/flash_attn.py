@@ -1,0 +1,181 @@
+"""The calls of vLLM's FlashAttention, on JAX arrays. Where it changes an argument, the new value is returned.
+
+Every option works with either `fa_version`, which decides only the LSE of a row without keys: +inf for 2, -inf for 3.
+An argument that is not implemented raises `NotImplementedError` unless it is at its default.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn import checks
+from jaxattn.attention import paged_attention, varlen_attention
+from jaxattn.batch import Batch
+from jaxattn.compat.common import distance, only_defaults, output_dtype, query_scale, store, wrap
+from jaxattn.descale import Descales
+from jaxattn.pool import DTYPE_NAMES
+from jaxattn.ragged import offsets
+
+__all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache", "reshape_and_cache_flash"]
+
+
+@only_defaults(
+    "q_v dropout_p deterministic return_attn_probs scheduler_metadata num_splits cp_world_size cp_rank cp_tot_seqused_k"
+)
+def flash_attn_varlen_func(
+    q: Any,
+    k: Any,
+    v: Any,
+    max_seqlen_q: int,
+    cu_seqlens_q: Any,
+    max_seqlen_k: int,
+    cu_seqlens_k: Any = None,
+    seqused_k: Any = None,
+    q_v: Any = None,
+    dropout_p: float = 0.0,
+    softmax_scale: Any = None,
+    causal: bool = False,
+    window_size: Sequence[int] | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Any = None,
+    return_softmax_lse: bool = False,
+    out: Any = None,
+    scheduler_metadata: Any = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    num_splits: int = 0,
+    fa_version: int = 2,
+    s_aux: Any = None,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    cp_tot_seqused_k: Any = None,
+) -> Any:
+    """`out`, or `(out, lse)` with an LSE of shape `[Hq, T]`. The maximum lengths are not needed."""
+    if (cu_seqlens_k is None) == (seqused_k is None) or block_table is not None and seqused_k is None:  # noqa: RUF021
+        raise ValueError("give exactly one of cu_seqlens_k and seqused_k, and the second with a block_table")
+    starts = checks.indices("cu_seqlens_q", cu_seqlens_q, 1)
+    attention: Callable[..., Any]
+    if block_table is None:
+        key_starts = offsets(checks.indices("seqused_k", seqused_k, 1)) if cu_seqlens_k is None else cu_seqlens_k
+        attention = functools.partial(varlen_attention, k=k, v=v, query_start_loc=starts, key_start_loc=key_starts)
+    else:
+        batch = Batch(starts, seqused_k, block_table)
+        attention = functools.partial(paged_attention, cache=wrap((k, v), "NHD"), batch=batch)
+    if fa_version not in (2, 3):
+        raise ValueError(f"fa_version must be 2 or 3, got {fa_version!r}")
+    if window_size is not None and len(window_size) != 2:
+        raise ValueError(f"window_size must be a pair (left, right), got {window_size!r}")
+    result = Descales.parse(len(starts) - 1, k.shape[-2], q_descale, k_descale, v_descale).attend(
+        attention,
+        q,
+        starts,
+        causal=causal,
+        scale=softmax_scale,
+        window=window_size and tuple(distance("window_size", side) for side in window_size),
+        soft_cap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=s_aux,
+        q_scale=query_scale(q),
+        out_dtype=output_dtype(q, out),
+        return_lse=return_softmax_lse,
+    )
+    if not return_softmax_lse:
+        return result
+    out, lse = result
+    return out, (jnp.where(lse == -jnp.inf, jnp.inf, lse) if fa_version == 2 else lse).T
+
+
+@only_defaults("rotary_cos rotary_sin cache_leftpad rotary_interleaved num_splits scheduler_metadata")
+def flash_attn_with_kvcache(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    k: Any = None,
+    v: Any = None,
+    rotary_cos: Any = None,
+    rotary_sin: Any = None,
+    cache_seqlens: Any = None,
+    cache_batch_idx: Any = None,
+    cache_leftpad: Any = None,
+    block_table: Any = None,
+    softmax_scale: Any = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Any = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    out: Any = None,
+    scheduler_metadata: Any = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    fa_version: int = 2,
+) -> Any:
+    """`out`, or `(out, lse)` with an LSE of shape `[B, Hq, Lq]`. With `k` and `v`, the new caches follow those.
+
+    `q` is `[B, Lq, Hq, D]`. Without a `block_table` the caches are `[B, max_length, Hkv, D]`.
+    """
+    if q.ndim != 4 or (k is None) != (v is None):
+        raise ValueError(f"q must have shape [B, Lq, Hq, D], and k and v come together; got q of shape {q.shape}")
+    (requests, tokens, *head), cache = q.shape, wrap((k_cache, v_cache), "NHD")
+    if block_table is None:
+        if cache_batch_idx is None and cache.num_pages != requests:
+            raise ValueError(f"without a block_table the caches must have q's {requests} rows, got {k_cache.shape}")
+        rows = np.arange(requests) if cache_batch_idx is None else cache_batch_idx
+        block_table = checks.indices("cache_batch_idx", rows, 1)[:, None]
+    elif cache_batch_idx is not None:
+        raise ValueError("give cache_batch_idx or block_table, not both")
+    table = checks.indices("block_table", block_table, 2)
+    if cache_seqlens is None and k is not None:
+        raise ValueError("k and v need cache_seqlens, to say where they go")
+    given = table.shape[1] * cache.page_size if cache_seqlens is None else cache_seqlens
+    lengths = jnp.broadcast_to(checks.indices("cache_seqlens", given, min(np.ndim(given), 1)), (requests,))
+
+    if k is not None:
+        lengths += k.shape[1]
+        appended = Batch(np.arange(requests + 1) * k.shape[1], lengths, table)
+        if not checks.is_traced(appended):
+            appended.validate(cache)
+        slots = appended.slots(requests * k.shape[1], cache.page_size)
+        k_cache, v_cache = store(cache, *(x.reshape(-1, *x.shape[2:]) for x in (k, v)), slots, k_cache)
+    flat = q.reshape(-1, *head)
+    options = {"softmax_scale": softmax_scale, "causal": causal, "window_size": window_size, "softcap": softcap}
+    options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale, "fa_version": fa_version}
+    options |= {"alibi_slopes": alibi_slopes, "return_softmax_lse": return_softmax_lse, "block_table": table}
+    options["out"] = None if out is None else jax.ShapeDtypeStruct(flat.shape, output_dtype(q, out))
+    starts = np.arange(requests + 1) * tokens
+    result = flash_attn_varlen_func(flat, k_cache, v_cache, tokens, starts, 0, seqused_k=lengths, **options)
+    if return_softmax_lse:
+        results = [result[0].reshape(q.shape), result[1].reshape(head[0], requests, tokens).swapaxes(0, 1)]
+    else:
+        results = [result.reshape(q.shape)]
+    results += [] if k is None else [k_cache, v_cache]
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def reshape_and_cache_flash(
+    key: Any,
+    value: Any,
+    key_cache: Any,
+    value_cache: Any,
+    slot_mapping: Any,
+    kv_cache_dtype: str,
+    k_scale: Any,
+    v_scale: Any,
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the new `(key_cache, value_cache)`. Rows of `key` and `value` past the last slot are padding."""
+    if kv_cache_dtype not in DTYPE_NAMES:
+        raise ValueError(f"kv_cache_dtype must be one of {', '.join(DTYPE_NAMES)}; got {kv_cache_dtype!r}")
+    cache = wrap((key_cache, value_cache), "NHD", DTYPE_NAMES[kv_cache_dtype], k_scale, v_scale)
+    return store(cache, key[: len(slot_mapping)], value[: len(slot_mapping)], slot_mapping, key_cache)

@@ -1,0 +1,64 @@
+"""Read a file of prompts: one to a line, or JSON Lines."""
+
+import codecs
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_prompts(path: str) -> tuple[list[str], set[str]]:
+    """The prompts, and the names of any JSON fields that were not used. "-" is standard input.
+
+    A file is JSON Lines if its name says so, or if its first line is a JSON object. Blank lines are skipped.
+    """
+    text = _decode(path, sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
+    # Not str.splitlines, which also breaks at characters that a prompt may hold. Joined files have marks inside.
+    numbered = enumerate((line.removeprefix("\ufeff") for line in re.split(r"\r\n|\r|\n", text)), start=1)
+    lines = [(f"{path}, line {number}", line) for number, line in numbered if line.strip()]
+    if not lines:
+        raise ValueError(f"{path} has no prompts")
+    if Path(path).suffix.lower() not in (".jsonl", ".ndjson", ".json") and not _is_record(lines[0][1]):
+        return [line for _, line in lines], set()
+    records = [_parse(*line) for line in lines]
+    return [record["prompt"] for record in records], set().union(*records) - {"prompt"}
+
+
+def _decode(path: str, data: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}, is not valid {encoding.upper()}; save the file as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"{path} is not text, or is UTF-16 without a byte order mark; save it as UTF-8")
+    return text
+
+
+def _is_record(line: str) -> bool:
+    """A line that starts like a record counts even if it is broken, so that it is not sent as a prompt."""
+    try:
+        return isinstance(json.loads(line), dict)
+    except ValueError:
+        return re.match(r'\s*\{\s*"prompt"\s*:', line) is not None
+
+
+def _parse(where: str, line: str) -> dict[str, Any]:
+    wanted = 'each line must be a JSON string, or an object with a string "prompt"'
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{where}, is not valid JSON ({error.msg} at column {error.colno}); {wanted}") from None
+    record = {"prompt": record} if isinstance(record, str) else record
+    if not isinstance(record, dict) or not isinstance(record.get("prompt"), str):
+        raise ValueError(f"{where}: {wanted}")
+    return record

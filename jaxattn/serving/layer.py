@@ -1,0 +1,165 @@
+"""An attention layer that writes its keys and values, and attends."""
+
+import dataclasses
+import functools
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxattn import checks
+from jaxattn.attention import paged_attention, varlen_attention
+from jaxattn.batch import Batch
+from jaxattn.cache import KVCache
+from jaxattn.checks import Floats
+from jaxattn.descale import Descales, per_row
+from jaxattn.options import QUERY_DTYPES
+from jaxattn.pool import FLOAT_DTYPES
+from jaxattn.quant import fp8
+from jaxattn.serving.step import Step
+
+Kind = Literal["decoder", "encoder", "encoder_only", "cross"]
+
+
+def _static(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """One layer's settings. It is a pytree, and holds no state: call it with the cache and the step.
+
+    Attributes:
+        kind: "decoder" is causal, on the cache. "encoder" and "encoder_only" see their whole input, which is the
+            step's encoder tokens or its own, and use no cache. "cross" attends from the step's tokens to the encoder's.
+        q_scale: With an fp8 cache, queries are stored as e4m3 with this scale. Without it they keep their dtype.
+        window_pool: Whether the layer's cache is the second pool, which `Step.windowed` describes.
+
+    The other attributes are options of `paged_attention`.
+    """
+
+    kind: Kind = _static("decoder")
+    _: dataclasses.KW_ONLY
+    scale: Floats | None = None
+    sliding_window: int | None = _static(None)
+    soft_cap: float | None = _static(None)
+    alibi_slopes: Floats | None = None
+    sinks: Floats | None = None
+    q_scale: Floats | None = None
+    window_pool: bool = _static(False)
+    batch_invariant: bool = _static(False)
+    backend: str = _static("auto")
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(Kind):
+            raise ValueError(f"kind must be one of {', '.join(get_args(Kind))}; got {self.kind!r}")
+        if self.window_pool and (self.kind != "decoder" or self.sliding_window is None):
+            raise ValueError("window_pool is for decoder layers with a sliding_window")
+
+    @checks.numpy_rules
+    def __call__(
+        self,
+        cache: KVCache | None,
+        step: Step,
+        q: ArrayLike,
+        k: ArrayLike | None = None,
+        v: ArrayLike | None = None,
+        *,
+        layer: ArrayLike | None = None,
+        save_kv_cache: bool = True,
+        q_descale: Floats | None = None,
+        k_descale: Floats | None = None,
+        v_descale: Floats | None = None,
+    ) -> tuple[Any, jax.Array]:
+        """Returns the cache and the output, which is shaped like `q`.
+
+        Args:
+            cache: None, or one with no pages, in a profile run: attention is then over `k` and `v` alone.
+            step: The step.
+            q: `[T, Hq, D]`, or `[T, Hq * D]` if there is a cache to give `D`.
+            k, v: The new tokens' keys and values, shaped likewise. In cross-attention they are the encoder's.
+                None if the cache has them already.
+            layer: Which layer of a stacked cache.
+            save_kv_cache: False if the cache has `k` and `v` already. Nothing is written.
+            q_descale, k_descale, v_descale: `[B, Hkv]`, for an fp8 cache: further scales, for each request and head.
+                Values are divided by them on the way in, and multiplied on the way out.
+        """
+        if not isinstance(step, Step):
+            raise TypeError(f"step must be a Step, got {type(step).__name__}; see Step.from_batch")
+        if (k is None) != (v is None):
+            raise ValueError("k and v must be given together")
+        batch, writer, slots = self._locate(step)
+        queries = _by_head("q", q, cache, QUERY_DTYPES, step.num_tokens if self.kind != "encoder" else len(slots))
+        new = [_by_head(name, x, cache, FLOAT_DTYPES, len(slots)) for name, x in (("k", k), ("v", v)) if x is not None]
+        paged = cache is not None and cache.num_pages > 0 and self.kind in ("decoder", "cross")
+        if not paged and not new:
+            raise ValueError(f"a layer of kind {self.kind!r} needs k and v here, since it reads no cache")
+        if paged and batch.num_requests and not batch.max_pages:
+            raise ValueError(f"the step has no pages for a layer of kind {self.kind!r}, but its cache is not empty")
+
+        kv_heads = new[0].shape[1] if cache is None else cache.num_kv_heads
+        descales = Descales.parse(batch.num_requests, kv_heads, q_descale, k_descale, v_descale)
+        quantised = cache is not None and cache.dtype in fp8.FORMATS
+        if not quantised and any(x is not None for x in (self.q_scale, *descales)):
+            raise ValueError("q_scale and the descales are for an fp8 cache")
+        options = {"causal": self.kind == "decoder", "out_dtype": None if queries.itemsize == 1 else queries.dtype}
+        options |= {name: getattr(self, name) for name in _OPTIONS}
+        queries = self._quantise_queries(queries, descales.q, batch)
+        new = [_divide(x, descale, writer) for x, descale in zip(new, descales[1:], strict=False)]
+
+        if paged:
+            assert cache is not None
+            if new and checks.flag("save_kv_cache", save_kv_cache):
+                cache = cache.write(new[0], new[1], slots, layer=layer, backend=self.backend)
+            attention = functools.partial(paged_attention, cache=cache, batch=batch, layer=layer)
+        else:
+            starts = {"query_start_loc": batch.query_start_loc, "key_start_loc": writer.query_start_loc}
+            attention = functools.partial(varlen_attention, **_as_stored(cache, layer, *new), **starts)
+        return cache, descales.attend(attention, queries, batch.query_start_loc, **options).reshape(jnp.shape(q))
+
+    def _locate(self, step: Step) -> tuple[Batch, Batch, jax.Array]:
+        """The batch to attend with; and the batch whose rows are the new keys, with their slots."""
+        if self.window_pool:
+            if step.windowed is None:
+                raise ValueError("the layer has window_pool set, but the step describes no second pool")
+            step = step.windowed
+        if self.kind in ("decoder", "encoder_only"):
+            return step.batch, step.batch, step.slots
+        if step.encoder is None:
+            raise ValueError(f"a layer of kind {self.kind!r} needs a step with encoder_lens")
+        source = step.encoder.batch
+        cross = Batch(step.batch.query_start_loc, source.seq_lens, source.block_table)
+        return source if self.kind == "encoder" else cross, source, step.encoder.slots
+
+    def _quantise_queries(self, q: jax.Array, descale: jax.Array | None, batch: Batch) -> jax.Array:
+        if q.dtype == fp8.E4M3 or self.q_scale is None and descale is None:  # noqa: RUF021
+            return q
+        scale = checks.floats("q_scale", 1.0 if self.q_scale is None else self.q_scale, [()], positive=True)
+        return fp8.encode(_divide(q, descale, batch), scale, fp8.E4M3).view(fp8.E4M3)
+
+
+_OPTIONS = ("scale", "sliding_window", "soft_cap", "alibi_slopes", "sinks", "q_scale", "batch_invariant", "backend")
+
+
+def _by_head(name: str, x: Any, cache: KVCache | None, dtypes: Any, rows: int) -> jax.Array:
+    if cache is not None and len(getattr(x, "shape", ())) == 2 and x.shape[1] % cache.head_dim == 0:
+        x = x.reshape(len(x), x.shape[1] // cache.head_dim, cache.head_dim)
+    array = checks.tensor(name, x, "tokens, heads, D", dtypes)
+    if len(array) != rows:
+        raise ValueError(f"{name} must have the step's {rows} rows, got shape {array.shape}")
+    return array
+
+
+def _divide(x: jax.Array, descale: jax.Array | None, batch: Batch) -> jax.Array:
+    return x if descale is None else x.astype(jnp.float32) / per_row(descale, batch.query_start_loc, x.shape)
+
+
+def _as_stored(cache: KVCache | None, layer: ArrayLike | None, k: jax.Array, v: jax.Array) -> dict[str, Any]:
+    """Fresh keys and values as an fp8 cache would hold them, so that a profile run computes what a real one does."""
+    if cache is None or cache.dtype not in fp8.FORMATS:
+        return {"k": k, "v": v}
+    k_scale, v_scale = cache._layer(layer).scales()
+    k, v = (fp8.encode(x, scale, cache.dtype).view(cache.dtype) for x, scale in ((k, k_scale), (v, v_scale)))
+    return {"k": k, "v": v, "k_scale": k_scale, "v_scale": v_scale}
