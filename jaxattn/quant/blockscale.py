@@ -5,12 +5,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 
 from jaxattn import checks
 from jaxattn.quant import fp8, routes
-from jaxattn.quant.common import BF16, F32, FLOATS, compiled, finite, multiple, one_of, rounded, same_size
+from jaxattn.quant.common import (
+    BF16,
+    F32,
+    FLOATS,
+    absmax,
+    compiled,
+    divide,
+    finite,
+    multiple,
+    one_of,
+    rounded,
+    same_size,
+)
 
 RUN = 128
 _BACKENDS = ("auto", "xla", *routes.KERNEL_BACKENDS)
@@ -83,11 +94,9 @@ def _scales(name: str, scales: jax.Array | None, heights: list[int], k: int) -> 
 def _quantize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     m, k = x.shape
     runs = finite(rounded(x, x.dtype)).reshape(m, k // RUN, RUN)
-    amax = jnp.abs(runs).max(-1)
-    # The barrier keeps XLA from multiplying by 1 / 448 instead, which would move ties.
-    scales = amax / lax.optimization_barrier(jnp.full_like(amax, 448))
+    scales = divide(absmax(runs), jnp.float32(448))
     scales = jnp.where(scales < jnp.finfo(F32).tiny, 1, scales)
-    return jnp.clip(runs / scales[..., None], -448, 448).astype(fp8.E4M3).reshape(m, k), scales
+    return jnp.clip(divide(runs, scales[..., None]), -448, 448).astype(fp8.E4M3).reshape(m, k), scales
 
 
 @compiled

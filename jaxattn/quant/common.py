@@ -69,3 +69,20 @@ def finite(x: jax.Array) -> jax.Array:
     """Infinities become the largest float32, so that no 0 * inf or inf / inf follows. NaN stays."""
     largest = float(jnp.finfo(F32).max)
     return jnp.clip(x, -largest, largest)
+
+
+def absmax(x: jax.Array, axis: int | tuple[int, ...] = -1) -> jax.Array:
+    """`max(abs(x))` of float32. It compares bits, because on a CPU some versions of XLA lose a NaN in a maximum."""
+    return lax.bitcast_convert_type((lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF).max(axis, initial=0), F32)
+
+
+def divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    """`x / y` for finite float32 and positive `y`. XLA's division can be off in the last bits, which moves ties."""
+
+    def upper_half(z: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(lax.bitcast_convert_type(z, jnp.int32) & -0x1000, F32)
+
+    # Products of 12 bits by 12 bits are exact, and so the remainder is.
+    rough, upper = upper_half(x / y), upper_half(y)
+    remainder = (x - rough * upper) - rough * (y - upper)
+    return jnp.copysign(rough + remainder / y, x)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxattn.quant import fp8
-from jaxattn.quant.common import F32, U8, finite
+from jaxattn.quant.common import F32, U8, absmax, finite
 
 NV_BLOCK, MX_BLOCK = 16, 32
 LARGEST = 6.0
@@ -18,7 +18,7 @@ def encode_nv(x: jax.Array, global_scale: jax.Array) -> tuple[jax.Array, jax.Arr
     blocks = _split(x, NV_BLOCK)
     scaled = jnp.abs(blocks) * finite(global_scale)[..., None, None, None]
     # Where the quotient by 6 is exactly between two scales, so is this product: 1 / 6 is only 2**-25 too large.
-    wanted = jnp.minimum(scaled.max(-1), NV_LARGEST) * (1 / LARGEST)
+    wanted = jnp.minimum(absmax(scaled), NV_LARGEST) * (1 / LARGEST)
     scales = jnp.where(jnp.isnan(wanted), 0x7F, lax.bitcast_convert_type(wanted.astype(fp8.E4M3), U8))
     return _pack(blocks, scaled, fp8.decode(scales, fp8.E4M3, F32)[..., None], scales), scales
 
@@ -26,7 +26,7 @@ def encode_nv(x: jax.Array, global_scale: jax.Array) -> tuple[jax.Array, jax.Arr
 def encode_mx(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Codes and e8m0 scale bytes: the least power of two that brings a block within 6."""
     blocks = _split(x, MX_BLOCK)
-    amax = jnp.abs(blocks).max(-1)
+    amax = absmax(blocks)
     # 6 is 1.5 * 2**2, and the sum carries into the exponent where the significand is above 1.5. Past 252, decoded
     # values would overflow.
     exponent = jnp.clip(((lax.bitcast_convert_type(amax, jnp.int32) + 0x3FFFFF) >> 23) - 2, 0, 252)
@@ -37,9 +37,9 @@ def encode_mx(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def decode(codes: jax.Array, scales: jax.Array, block: int) -> jax.Array:
     """`code * scale` in float32. It is exact, and also fits bfloat16."""
-    nibbles = jnp.stack([codes & 0xF, codes >> 4], -1).reshape(*scales.shape, block).astype(jnp.uint16)
-    # Aligned with float16's fields, a code reads 2**14 too small, the subnormal 0.5 included.
-    values = lax.bitcast_convert_type((nibbles & 7) << 9 | (nibbles & 8) << 12, jnp.float16).astype(F32) * 2.0**14
+    nibbles = jnp.stack([codes & 0xF, codes >> 4], -1).reshape(*scales.shape, block).astype(jnp.uint32)
+    size, half = nibbles & 7, 0x3F000000  # the bits of 0.5; from 1 on, a code is an exponent and one bit after it
+    values = lax.bitcast_convert_type(jnp.where(size < 2, size * half, half + (size << 22)) | (nibbles & 8) << 28, F32)
     if block == NV_BLOCK:
         factors = fp8.decode(scales, fp8.E4M3, F32)
     else:

@@ -1,5 +1,7 @@
 """Quantise to NVFP4 and MXFP4, and back. Codes are packed two to a byte, the first in the low half."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxattn import checks
 from jaxattn.quant import e2m1, layouts
-from jaxattn.quant.common import FLOATS, U8, compiled, finite, multiple, one_of, rounded
+from jaxattn.quant.common import FLOATS, U8, absmax, compiled, finite, multiple, one_of, rounded
 from jaxattn.quant.e2m1 import MX_BLOCK, NV_BLOCK
 
 type Quantized = tuple[jax.Array, jax.Array]
@@ -121,19 +123,19 @@ def _mask(mask: checks.Indices, a: jax.Array) -> jax.Array:
     counts = checks.indices("mask", mask, 1)
     if counts.shape != (groups,):
         raise ValueError(f"mask must have shape ({groups},), a number of rows for each group of a; got {counts.shape}")
-
-    def within_group(known: np.ndarray) -> None:
-        if ((known < 0) | (known > rows)).any():
-            raise ValueError(f"mask must hold numbers of rows from 0 to {rows}, got {known.tolist()}")
-
     if not checks.is_traced(counts) or checks.checking():
-        checks.on_host(within_group, counts)
+        checks.on_host(functools.partial(check_row_counts, rows), counts)
     return counts
+
+
+def check_row_counts(rows: int, mask: np.ndarray) -> None:
+    if ((mask < 0) | (mask > rows)).any():
+        raise ValueError(f"mask must hold numbers of rows from 0 to {rows}, got {mask.tolist()}")
 
 
 @compiled
 def _global_scale(a: jax.Array) -> jax.Array:
-    amax = jnp.abs(finite(rounded(a, a.dtype))).max((-2, -1), initial=0)
+    amax = absmax(finite(rounded(a, a.dtype)), (-2, -1))
     return jnp.where(amax == 0, 1, finite(e2m1.NV_LARGEST / amax))
 
 

@@ -1,6 +1,5 @@
 """Products of NVFP4 or MXFP4 matrices."""
 
-import functools
 from typing import TYPE_CHECKING
 
 import jax
@@ -93,16 +92,16 @@ def _product(
 ) -> jax.Array:
     alpha = multiplier("alpha", 1.0 if alpha is None else alpha)
     dtype = checks.dtype_among("out_dtype", out_dtype, FLOATS)
-    route = routes.choose(backend, b, functools.partial(_xla_fuses, 2 * a.shape[1]))
+    route = routes.choose(backend, b, _xla_fuses)
     shuffled = backend == "trtllm"
     return _multiply(
         a, b, a_scales, b_scales, alpha, dtype=dtype, block=block, layout=layout, shuffled=shuffled, route=route
     )
 
 
-def _xla_fuses(k: int, gpu: "Gpu") -> bool:
+def _xla_fuses(gpu: "Gpu") -> bool:
     """Whether XLA compiles `lax.scaled_dot` to one kernel that reads the packed codes."""
-    return jax.__version_info__ >= (0, 12, 1) and gpu.capability in (90, 100) and k % 128 == 0
+    return jax.__version_info__ >= (0, 12, 1) and gpu.capability in (90, 100)
 
 
 @compiled
@@ -134,7 +133,7 @@ def _multiply(
             layouts.unswizzle(a_scales, m, blocks, layout),
             layouts.unswizzle(b_scales, n, blocks, "128x4"),
         )
-        if route.gpu and _xla_fuses(2 * width, route.gpu):
+        if route.gpu and _xla_fuses(route.gpu):
             sums = scaled_dot(a, b, a_scales, b_scales, block)
         else:
             sums = route.dot(e2m1.decode(a, a_scales, block), e2m1.decode(b, b_scales, block))

@@ -8,6 +8,7 @@ import triton.language as tl
 from jaxattn.backends.triton.kernels import fp8
 from jaxattn.backends.triton.kernels.common import wait_for_inputs
 
+_E2M1 = tl.constexpr("e2m1")  # Triton 3.6's interpreter does not take a plain string
 _BAND = tl.constexpr(8)  # tiles of A that run side by side, so that what they read of B is still in L2
 
 
@@ -73,7 +74,7 @@ def fp4_kernel(
             if S.block == 16:
                 a_scales = a_scales.to(tl.float8e4nv, bitcast=True)
                 b_scales = b_scales.to(tl.float8e4nv, bitcast=True)
-            sums = tl.dot_scaled(a, a_scales, "e2m1", tl.trans(b), b_scales, "e2m1", sums)
+            sums = tl.dot_scaled(a, a_scales, _E2M1, tl.trans(b), b_scales, _E2M1, sums)
         else:
             # The order of a sum does not matter, so the even and the odd values need not be interleaved again.
             a_even, a_odd = _e2m1(a, a_scales, S)
@@ -113,7 +114,8 @@ def _swizzled(Scales: tl.tensor, rows: tl.tensor, step: tl.tensor, S: tl.constex
     WIDTH: tl.constexpr = S.k // S.block
     columns = step * TILE + tl.arange(0, TILE)[None, :]
     starts = rows // 128 * ((WIDTH + 3) // 4 * 512) + rows % 32 * 16 + rows % 128 // 32 * 4
-    offsets = tl.max_contiguous(tl.multiple_of(columns // 4 * 512 + columns % 4, (1, 4)), (1, 4))
+    RUN: tl.constexpr = min(TILE, 4)  # scales of a row that are next to each other
+    offsets = tl.max_contiguous(tl.multiple_of(columns // 4 * 512 + columns % 4, (1, RUN)), (1, RUN))
     return _load(Scales + starts[:, None] + offsets, columns, TILE, WIDTH)
 
 

@@ -52,8 +52,8 @@ def fp4(
 ) -> jax.Array:
     native = (gpu or INTERPRETED).capability in (100, 103)
     few = len(x) <= _FEW_ROWS and not native  # block-scaled tcgen05 takes whole 128x4 tiles of scales
-    inputs = Operand(x, x_scales, _fitted(len(x)) if few else 128 if native else 64)
-    weights = Operand(weight, weight_scales, 64 if few else 128)
+    inputs = Operand(x, x_scales, _fitted(len(x)) if few else 128)
+    weights = Operand(weight, weight_scales, 128 if native else 64)
     tile = Tile(256, 4, 4) if native else Tile(128, 4 if few else 8, 3)
     k = 2 * weight.shape[1]
     return _run(kernels.fp4_kernel, inputs, weights, {"Alpha": alpha}, k, block, tile, few, native, dtype, gpu)

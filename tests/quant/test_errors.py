@@ -2,15 +2,15 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 from jaxattn import quant as q
+from jaxattn.backends import target
 from tests.quant.formats import BF16, E4M3, E5M2
-
-pytestmark = pytest.mark.floor
 
 
 def z(*shape, dtype=np.uint8):
@@ -97,3 +97,9 @@ def test_there_is_no_gradient():
 def test_importing_needs_neither_triton_nor_torch():
     code = "import sys, jaxattn.quant; assert not {'triton', 'torch'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_gpu_that_triton_cannot_serve_gets_a_warning():
+    turing = target.Target("gpu", "Tesla T4", target.Gpu(75, 40))
+    with mock.patch.object(target, "current_target", return_value=turing), pytest.warns(match="dequantising a weight"):
+        jax.eval_shape(lambda: q.fp8_blockscale_gemm(INPUT, WEIGHT, None, ONES))

@@ -10,7 +10,6 @@ from jaxattn import quant
 from tests.quant import formats
 from tests.quant.formats import BF16, E4M3, MIDPOINTS, decode, f64, nibbles, normal
 
-pytestmark = pytest.mark.floor
 equal = np.testing.assert_array_equal
 
 
@@ -22,6 +21,7 @@ def linear(rows, global_scale):
     return np.asarray(codes)[: len(rows)], np.asarray(scales)[: len(rows)]
 
 
+@pytest.mark.floor
 def test_worked_example():
     a = np.array([[0.5, -1, 2.5, 5, -3.25, 0.125, 1.5, 4] + [0] * 8], BF16)
     codes, scales = quant.nvfp4_quantize(a, 8)
@@ -31,6 +31,7 @@ def test_worked_example():
     equal(quant.nvfp4_dequantize(codes, scales, 8)[0, :8], np.array([0.5, -1, 3, 6, -4, 0, 2, 4]) * 6.5 / 8)
 
 
+@pytest.mark.floor
 def test_every_e2m1_tie_goes_to_the_even_code_under_every_scale():
     units = f64(np.arange(1, 127, dtype=np.uint8).view(E4M3))[:, None]
     ties = (MIDPOINTS * units).astype(np.float32)
@@ -41,6 +42,7 @@ def test_every_e2m1_tie_goes_to_the_even_code_under_every_scale():
         equal(nibbles(codes), np.tile([*want, *(code + 8 for code in want), 7, 0], (126, 1)))
 
 
+@pytest.mark.floor
 def test_every_e4m3_tie_goes_to_the_even_scale():
     values, lower = f64(np.arange(127, dtype=np.uint8).view(E4M3)), np.arange(126)
     ties = (values[:-1] + values[1:])[:, None] / 2
@@ -49,6 +51,7 @@ def test_every_e4m3_tie_goes_to_the_even_scale():
             equal(linear(ties * 6 / global_scale * nudge, global_scale)[1][:, 0], want)
 
 
+@pytest.mark.floor
 def test_zeros_underflow_overflow_and_nan():
     rows = [[0, -0.0], [1e-5, -1e-5], [6, -0.0], [1e9, -2000], [np.inf, -np.inf], [3e38, 1], [1, np.nan]]
     codes, scales = linear(rows, 1)
@@ -134,6 +137,7 @@ def test_a_cast_in_the_same_program_is_not_skipped():
     jax.tree.map(equal, fused, quant.nvfp4_quantize(a.astype(BF16), 3.0))
 
 
+@pytest.mark.floor
 def test_mxfp4():
     a = normal(37, 96, dtype=np.float32) * np.exp2(np.arange(-90, 95, 5, dtype=np.float32))[:, None]
     a[:5, :32] = np.array([6, np.nextafter(np.float32(6), 7), 0, -np.inf, np.nan])[:, None]
@@ -149,6 +153,7 @@ def test_mxfp4():
     assert np.isfinite(back[:4]).all()
 
 
+@pytest.mark.floor
 def test_runs_of_128_become_e4m3():
     x = normal(64, 1024)
     x[0, :128], x[1, :2], x[2, :128] = 0, (np.inf, -np.inf), 2e-38
@@ -159,6 +164,14 @@ def test_runs_of_128_become_e4m3():
     equal(values[3:].view(np.uint8), (runs / want[..., None]).astype(E4M3).reshape(61, -1).view(np.uint8))
     assert scales[0, 0] == 1 and np.isfinite(scales).all() and np.isfinite(f64(values)).all()
     equal(f64(values[1, :2]), [448, -448])
+
+
+@pytest.mark.floor
+def test_runs_of_any_size_keep_their_precision():
+    x = (f64(normal(1, 128)) * np.exp2(np.arange(-96, 120, 8))[:, None]).astype(BF16)
+    values, scales = quant.fp8_blockscale_quantize(x)
+    equal(f64(values), np.broadcast_to(f64(values)[12], x.shape))
+    equal(f64(scales), f64(scales)[12] * np.exp2(np.arange(-96, 120, 8))[:, None])
 
 
 def test_no_rows_and_strict_modes():

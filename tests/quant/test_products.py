@@ -13,7 +13,6 @@ from jaxattn.quant import fp4_products, fp8_products, launches
 from tests.quant import formats
 from tests.quant.formats import BF16, E4M3, E5M2, assert_product, decode, f64, normal
 
-pytestmark = pytest.mark.floor
 F16, F32 = np.float16, np.float32
 
 
@@ -68,6 +67,7 @@ def test_the_expressions_that_gpus_compile_give_the_same_products():
         )
 
 
+@pytest.mark.floor
 @pytest.mark.parametrize(
     ("route", "m", "n", "k", "block", "layout", "dtype"),
     [
@@ -77,7 +77,7 @@ def test_the_expressions_that_gpus_compile_give_the_same_products():
         (100, 5, 33, 2016, 32, "8x4", F32),  # split, with a ragged last step
         (90, 3, 70, 1024, 16, "8x4", F16),  # the operands swapped, and split
         (80, 70, 130, 160, 32, "128x4", F32),
-        (80, 600, 130, 48, 16, "128x4", F32),  # a second, shorter band of tiles
+        (80, 1100, 130, 48, 16, "128x4", F32),  # a second, shorter band of tiles
     ],
     indirect=["route"],
 )
@@ -98,6 +98,7 @@ def test_scaled_fp4_mm_takes_operands_as_each_flashinfer_kernel_does(kernel, m, 
     assert_product(got, f64(x), f64(w), BF16)
 
 
+@pytest.mark.floor
 @pytest.mark.parametrize(
     ("route", "m", "n", "k", "group", "dtype"),
     [

@@ -1,0 +1,201 @@
+"""The stages of `benchmarks.gpu_check` for the quantised products: ours alone, and then beside FlashInfer's."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+import torch
+
+import jaxattn.quant
+from jaxattn import bridge
+from jaxattn.bridge import quant as ours
+from jaxattn.torch_backend import probes
+from jaxattn.torch_backend import quant as theirs
+from jaxattn.tuning.timing import repeat
+
+if TYPE_CHECKING:
+    from benchmarks.gpu_stages import Run
+
+ROWS, WIDTH = (16, 4096), 4096
+# Relative errors of a whole result. Rounding to bfloat16 alone gives about 0.0017, and FlashInfer's fp8 product sums
+# in the tensor cores' short accumulator.
+TOLERANCE, PEER_TOLERANCE = 0.003, 0.01
+MOST_TIES = 0.02  # the share of bytes that FlashInfer's approximate reciprocals may move
+# The least and the greatest compute capability on which FlashInfer has each kind of kernel.
+PEER_GPUS = {"fp8": ((8, 9), (99, 0)), "blockscale": ((9, 0), (9, 0)), "fp4": ((10, 0), (99, 0))}
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    kind: str
+    call: Callable[..., Any]  # of a module that has the product, and the operands
+    operands: tuple[torch.Tensor, ...]
+    want: torch.Tensor  # float64, from the decoded operands
+
+
+def difference(got: torch.Tensor, want: torch.Tensor) -> float:
+    return float((got.double() - want.double()).norm() / want.double().norm())
+
+
+def normal(device: str, *shape: int, seed: int = 0) -> torch.Tensor:
+    return torch.randn(shape, generator=torch.Generator(device).manual_seed(seed), device=device).bfloat16()
+
+
+def products(m: int, n: int, k: int, device: str) -> Iterator[tuple[str, Product]]:
+    x, w = normal(device, m, k), normal(device, n, k, seed=1)
+    x8, w8, scale = x.to(torch.float8_e4m3fn), w.to(torch.float8_e4m3fn), torch.tensor(0.3, device=device)
+    want = x8.double() @ w8.double().T * 0.09
+    yield (
+        "bmm_fp8",
+        Product("fp8", lambda q, a, b, s: q.bmm_fp8(a, b.mT, s, s), (x8[None], w8[None], scale), want[None]),
+    )
+    yield "scaled_fp8_mm", Product("fp8", lambda q, a, b, s: q.scaled_fp8_mm(a, b.T, s, s), (x8, w8, scale), want)
+
+    w_scales = normal(device, -(-n // 128), k // 128).float().exp()
+    values, scales = ours.fp8_blockscale_quantize(x)
+    weights = w8.double() * w_scales.repeat_interleave(128, 0)[:n].repeat_interleave(128, 1)
+    want = (values.double() * scales.repeat_interleave(128, 1)) @ weights.T
+    yield (
+        "fp8_blockscale_gemm",
+        Product("blockscale", lambda q, a, b, s: q.fp8_blockscale_gemm(a, b, None, s), (x, w8, w_scales), want),
+    )
+
+    (a, a_scales), (b, b_scales) = ours.nvfp4_quantize(x, 400.0), ours.nvfp4_quantize(w, 300.0)
+    want = ours.nvfp4_dequantize(a, a_scales, 400.0).double() @ ours.nvfp4_dequantize(b, b_scales, 300.0).double().T
+    operands = a, b, a_scales, b_scales, torch.tensor(1 / 120_000, device=device)
+    yield "scaled_fp4_mm", Product("fp4", lambda q, *xs: q.scaled_fp4_mm(*xs), operands, want)
+
+    def with_our_kernel(q: Any, *xs: Any) -> Any:
+        return q.scaled_fp4_mm(*xs, backend="auto" if q is theirs else "triton" + "-interpret" * (device == "cpu"))
+
+    yield "scaled_fp4_mm (Triton)", Product("fp4", with_our_kernel, operands, want)
+
+    (a, a_scales), (b, b_scales) = ours.mxfp4_quantize(x), ours.mxfp4_quantize(w)
+    want = ours.mxfp4_dequantize(a, a_scales).double() @ ours.mxfp4_dequantize(b, b_scales).double().T
+    yield (
+        "mm_fp4 (MXFP4)",
+        Product(
+            "fp4", lambda q, a, b, sa, sb: q.mm_fp4(a, b.T, sa, sb.T, block_size=32), (a, b, a_scales, b_scales), want
+        ),
+    )
+
+
+def quantisers(device: str) -> dict[str, Callable[[Any], tuple[torch.Tensor, ...]]]:
+    """Calls of a module that has the quantisers. Most sizes need padding, and every device gets the same values."""
+    x, w, groups = (normal("cpu", *shape).to(device) for shape in ((37, 96), (128, 64), (3, 37, 96)))
+    mask, scales = torch.tensor([37, 0, 5], device=device), torch.tensor([401.0, 7.3, 97.0], device=device)
+    return {
+        "128x4": lambda q: q.nvfp4_quantize(x, 401.0),
+        "8x4": lambda q: q.nvfp4_quantize(x, 401.0, scale_layout="8x4"),
+        "linear": lambda q: q.nvfp4_quantize(x, 401.0, scale_layout="linear"),
+        "shuffled": lambda q: q.nvfp4_quantize(w, 401.0, do_shuffle=True),
+        "mxfp4": lambda q: q.mxfp4_quantize(x),
+        "batched": lambda q: q.nvfp4_batched_quantize(groups, 401.0),
+        "grouped": lambda q: q.scaled_fp4_grouped_quantize(groups, mask, scales),
+        "silu": lambda q: q.silu_and_mul_scaled_nvfp4_experts_quantize(groups, mask, scales),
+        "interleave": lambda q: (q.nvfp4_block_scale_interleave(x.view(torch.uint8)[:, :7]),),
+    }
+
+
+def moved_bytes(got: tuple[torch.Tensor, ...], want: tuple[torch.Tensor, ...]) -> float:
+    """The greatest share of bytes that differ in a result, leaving out those that are zero in both."""
+    pairs = [(a.cpu(), b.cpu()) for a, b in zip(got, want, strict=True)]
+    return max(float((a != b).sum() / (a | b).count_nonzero()) for a, b in pairs)
+
+
+def why_no_peer(kind: str) -> str | None:
+    if not torch.cuda.is_available():
+        return "FlashInfer's kernels need a GPU"
+    least, greatest = PEER_GPUS[kind]
+    if not least <= torch.cuda.get_device_capability() <= greatest:
+        return f"FlashInfer has no {kind} kernels for this GPU"
+    return None if probes.has_flashinfer() else "FlashInfer is not installed, or has neither cubins nor nvcc"
+
+
+def quant(run: "Run") -> None:
+    """Each product's error and time. On a GPU, also that the quantisers give the bytes that a CPU does."""
+    if failed := list(_alone(run)):
+        sys.exit(f"wrong results: {', '.join(failed)}")
+
+
+def quant_flashinfer(run: "Run") -> None:
+    """The same beside FlashInfer, which may first have to build its kernels."""
+    if failed := list(_beside_flashinfer(run)):
+        sys.exit(f"results unlike FlashInfer's: {', '.join(failed)}")
+
+
+def _alone(run: "Run") -> Iterator[str]:
+    """Yields what differs from float64, or from the bytes that a CPU gives."""
+    for name, product in () if run.dry else products(1, 192, 384, "cuda"):  # padding, and no splits
+        error = difference(product.call(ours, *product.operands), product.want)
+        run.record(product=name, rows=1, difference_from_float64=error)
+        if not error < TOLERANCE:
+            yield f"{name} with 1 row"
+    for rows, name, product in _workloads(run):
+        error = difference(product.call(ours, *product.operands), product.want)
+        us = run.microseconds({name: _in_jax(product, run.layers)})[name] / run.layers
+        flops = 2 * product.want.numel() * _width(run)
+        run.record(product=name, rows=rows, difference_from_float64=error, us=us, tflop_per_s=flops / us / 1e6)
+        if not error < TOLERANCE:
+            yield f"{name} with {rows} rows"
+    for name, call in ({} if run.dry else quantisers("cuda")).items():
+        moved = moved_bytes(call(ours), quantisers("cpu")[name](ours))
+        run.record(quantiser=name, share_unlike_cpu=moved)
+        if not moved <= MOST_TIES * (name == "silu"):  # only its exponential is approximate
+            yield f"the {name} quantiser"
+
+
+def _beside_flashinfer(run: "Run") -> Iterator[str]:
+    """Yields what differs from FlashInfer."""
+    reasons = {kind: "this is a dry run" if run.dry else why_no_peer(kind) for kind in PEER_GPUS}
+    run.record(left_out={kind: reason for kind, reason in reasons.items() if reason})
+    for name, call in ({} if reasons["fp4"] else quantisers("cuda")).items():
+        moved = moved_bytes(call(ours), call(theirs))
+        run.record(quantiser=name, share_unlike_flashinfer=moved)
+        if not moved <= MOST_TIES:
+            yield f"the {name} quantiser"
+    for rows, name, product in () if all(reasons.values()) else _workloads(run):
+        if reasons[product.kind]:
+            continue
+        error = difference(product.call(ours, *product.operands), product.call(theirs, *product.operands))
+        us = run.microseconds({"ours": _in_jax(product, run.layers), "theirs": _in_a_graph(product, run.layers)})
+        times = {"us": us["ours"] / run.layers, "flashinfer_us": us["theirs"] / run.layers}
+        run.record(product=name, rows=rows, difference=error, speed_up=us["theirs"] / us["ours"], **times)
+        if not error < PEER_TOLERANCE:
+            yield f"{name} with {rows} rows"
+
+
+def _width(run: "Run") -> int:
+    return 128 if run.dry else WIDTH
+
+
+def _workloads(run: "Run") -> Iterator[tuple[int, str, Product]]:
+    for rows in ROWS[:1] if run.dry else ROWS:
+        for name, product in products(rows, _width(run), _width(run), "cpu" if run.dry else "cuda"):
+            yield rows, name, product
+
+
+def _in_jax(product: Product, count: int) -> Callable[[], Any]:
+    """`count` products in one program, so that launching from Python is not what is timed."""
+    arrays: Any = tuple(bridge.to_jax(x) for x in product.operands)
+    program = jax.jit(lambda xs: repeat(lambda xs: product.call(jaxattn.quant, *xs), count, xs))
+    return functools.partial(program, arrays)
+
+
+def _in_a_graph(product: Product, count: int) -> Callable[[], torch.Tensor]:
+    """The same for FlashInfer, which has already been called once and so has its kernel."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):  # it keeps a workspace for each stream
+        product.call(theirs, *product.operands)
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        outs = [product.call(theirs, *product.operands) for _ in range(count)]
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return outs[-1]
+
+    return replay
