@@ -4,8 +4,22 @@ from jaxattn import driverless as _driverless
 from jaxattn.attention import explain, paged_attention, varlen_attention
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache, swap_pages
+from jaxattn.cascade import cascade_attention
 from jaxattn.merge import merge_states
+from jaxattn.sharding import CacheSharding
+from jaxattn.tree import keep_path
 
-__all__ = ["Batch", "KVCache", "explain", "merge_states", "paged_attention", "swap_pages", "varlen_attention"]
+__all__ = [
+    "Batch",
+    "CacheSharding",
+    "KVCache",
+    "cascade_attention",
+    "explain",
+    "keep_path",
+    "merge_states",
+    "paged_attention",
+    "swap_pages",
+    "varlen_attention",
+]
 
 _driverless.skip_cuda_version_check()

@@ -14,6 +14,7 @@ from jaxattn.cache import KVCache
 from jaxattn.checks import Floats, Indices
 from jaxattn.options import QUERY_DTYPES, WindowArgument, parse_options
 from jaxattn.pool import CACHE_DTYPES, Pool
+from jaxattn.tree import with_tree
 
 
 def paged_attention(
@@ -29,6 +30,8 @@ def paged_attention(
     alibi_slopes: Floats | None = None,
     sinks: Floats | None = None,
     q_scale: Floats | None = None,
+    tree_mask: ArrayLike | None = None,
+    tree_positions: Indices | None = None,
     layer: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
     return_lse: bool = False,
@@ -51,6 +54,9 @@ def paged_attention(
         alibi_slopes: `[Hq]` or `[B, Hq]`. After the cap, scores lose `slope * abs(distance)`.
         sinks: `[Hq]`. One more logit in each softmax, whose value is zero.
         q_scale: Multiplies `q`. One number, or `[B, Hkv]`: one for each request and group of heads.
+        tree_mask: bool `[T, n]`, with `n` up to 64: which of its request's new tokens each new token sees, in place
+            of the causal rule. A request with more than `n` new tokens stays causal.
+        tree_positions: `[T]`, for a window or ALiBi. By default a token comes just after the new ones that it sees.
         layer: Which layer of a stacked cache to read. It may be traced.
         out_dtype: The default is `q`'s dtype, or bfloat16 for fp8 queries.
         return_lse: Also return the natural logarithm of each softmax's denominator, float32 `[T, Hq]`.
@@ -65,6 +71,8 @@ def paged_attention(
         cache,
         batch,
         layer=layer,
+        tree_mask=tree_mask,
+        tree_positions=tree_positions,
         causal=causal,
         scale=scale,
         sliding_window=sliding_window,
@@ -79,6 +87,8 @@ def paged_attention(
     )
     if checks.checking():
         batch._check(cache.num_pages, cache.page_size, problem.lengths.num_tokens)
+    if checks.checking() or not checks.is_traced(batch):
+        batch._check_shards(cache, problem.lengths.num_tokens)
     return backends.attend(backend, problem)
 
 
@@ -151,7 +161,14 @@ def explain(q: ArrayLike, cache: KVCache, batch: Batch, *, backend: str = "auto"
 
 
 def paged_problem(
-    q: ArrayLike, cache: KVCache, batch: Batch, *, layer: ArrayLike | None = None, **options: Any
+    q: ArrayLike,
+    cache: KVCache,
+    batch: Batch,
+    *,
+    layer: ArrayLike | None = None,
+    tree_mask: ArrayLike | None = None,
+    tree_positions: Indices | None = None,
+    **options: Any,
 ) -> Problem:
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must be a KVCache, got {type(cache).__name__}; see KVCache.wrap")
@@ -161,8 +178,8 @@ def paged_problem(
     q = _parse_queries(q, pages.pool)
     max_keys = min(batch.max_pages * pages.pool.page_size, checks.INT32_MAX)
     lengths = Lengths(batch.query_start_loc, batch.seq_lens, None, num_tokens=q.shape[0], max_keys=max_keys)
-    parsed = parse_options(q, batch.num_requests, pages.pool.num_kv_heads, **options)
-    return Problem(q, pages, batch.block_table, lengths, parsed)
+    parsed = parse_options(q, batch.num_requests, cache.num_kv_heads, **options)
+    return with_tree(Problem(q, pages, batch.block_table, lengths, parsed), tree_mask, tree_positions)
 
 
 def _parse_queries(given: ArrayLike, pool: Pool) -> jax.Array:

@@ -1,6 +1,7 @@
 """Which query tokens belong to which request, and where each request keeps its keys."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -123,6 +124,28 @@ class Batch:
         seq_lens = jnp.where(counts > 0, (counts - 1) * page_size + last_page_len, 0)
         return cls(query_start_loc, seq_lens, jnp.where(column < counts[:, None], pages, 0))
 
+    @classmethod
+    def stack(cls, batches: Sequence["Batch"], tokens_each: int, pages_each: int) -> Self:
+        """One batch for a cache that is sharded by requests, from a batch for each device's own pool.
+
+        They must have one shape. Device `d` gets the rows from `d * tokens_each`, and its pages are renumbered from
+        `d * pages_each`. After each device's requests comes one more, without keys, which holds its spare rows.
+        """
+        shapes = {batch.block_table.shape for batch in batches}
+        if len(shapes) != 1:
+            raise ValueError(f"batches must be one or more batches of one shape, got tables of {sorted(shapes)}")
+        tokens = checks.static_int("tokens_each", tokens_each, minimum=1)
+        pages = checks.static_int("pages_each", pages_each, minimum=1)
+        xp = jnp if checks.is_traced(batches) else np
+        starts, lengths, tables = (xp.stack([getattr(batch, name) for batch in batches]) for name in _FIELDS)
+        if xp is np and ((starts[:, 0] != 0).any() or starts.max() > tokens or tables.max(initial=0) >= pages):
+            raise ValueError(f"each batch must have rows from 0 to at most {tokens}, and pages below {pages}")
+        device = np.arange(len(batches))[:, None]
+        tables = xp.where((tables < 0) | (tables >= pages), -1, tables + device[..., None] * pages)
+        tables = xp.pad(tables, ((0, 0), (0, 1), (0, 0)))
+        starts = xp.append(starts + device * tokens, len(batches) * tokens)
+        return cls(starts, xp.pad(lengths, ((0, 0), (0, 1))).ravel(), tables.reshape(len(starts) - 1, tables.shape[2]))
+
     def to_csr(self, page_size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
         """FlashInfer's `(indptr, indices, last_page_len)`. `indices` has `B * max_pages` entries and ends in zeros."""
         page_size = checks.static_int("page_size", page_size, minimum=1)
@@ -149,7 +172,9 @@ class Batch:
     def slots(self, num_tokens: int, page_size: int) -> jax.Array:
         """int32 `[num_tokens]`: the slot to which each query row's key and value go, and -1 for padding."""
         page_size = checks.static_int("page_size", page_size, minimum=1)
-        request, position, real = self._locate(num_tokens)
+        return self._slots_at(*self._locate(num_tokens), page_size)
+
+    def _slots_at(self, request: jax.Array, position: jax.Array, real: jax.Array, page_size: int) -> jax.Array:
         if not self.block_table.size:
             return jnp.full_like(position, -1)
         column, token = jnp.divmod(position, page_size)
@@ -176,6 +201,12 @@ class Batch:
         if checks.is_traced(self):
             raise TypeError("batch.validate needs values, but the batch is traced; under jax.jit set JAXATTN_CHECK=1")
         self._check(cache.num_pages, cache.page_size, num_tokens)
+        self._check_shards(cache, num_tokens)
+
+    def _check_shards(self, cache: "KVCache", num_tokens: int | None) -> None:
+        if cache.sharding and cache.sharding.pages:
+            check = functools.partial(cache.sharding.check_batch, cache._pool, num_tokens)
+            checks.on_host(check, self.query_start_loc, self.seq_lens, self.block_table)
 
     def _check(self, num_pages: int, page_size: int, num_tokens: int | None) -> None:
         def check(starts: np.ndarray, seq_lens: np.ndarray, table: np.ndarray) -> None:

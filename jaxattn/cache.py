@@ -8,16 +8,18 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxattn import backends, checks, indexing
+from jaxattn import backends, checks, transfer
 from jaxattn.backends.problem import Pages
 from jaxattn.checks import Floats, Indices
 from jaxattn.pool import CACHE_DTYPES, FLOAT_DTYPES, Pool, PoolData, halves
 from jaxattn.quant import fp8
+from jaxattn.sharding import CacheSharding
 
 _LEAVES = ("data", "k_scale", "v_scale")
-_STATIC = ("layout", "kv_axis", "dtype")
+_STATIC = ("layout", "kv_axis", "dtype", "sharding")
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -33,6 +35,7 @@ class KVCache:
         layout: `"NHD"` (page, token, head, dim) or `"HND"` (page, head, token, dim).
         kv_axis: Where K and V are stacked: 0 (before the page axis), 1 (after it) or `None` (a pair).
         dtype: The number format of the stored values.
+        sharding: How it is divided among devices, if it is.
     """
 
     data: PoolData
@@ -41,6 +44,7 @@ class KVCache:
     layout: str
     kv_axis: int | None
     dtype: np.dtype
+    sharding: CacheSharding | None = None
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
@@ -64,6 +68,7 @@ class KVCache:
         num_layers: int | None = None,
         k_scale: Floats = 1.0,
         v_scale: Floats = 1.0,
+        sharding: CacheSharding | NamedSharding | None = None,
     ) -> Self:
         """Allocate an empty cache. With `num_layers`, it has one more leading axis and holds every layer.
 
@@ -81,6 +86,10 @@ class KVCache:
             None if num_layers is None else checks.static_int("num_layers", num_layers, minimum=1),
         )
         scales = _parse_scales(pool, k_scale, v_scale)
+        if sharding is not None:
+            sharding = CacheSharding.parse(sharding, pool)
+            data, k_scale, v_scale = _allocate(pool, sharding, scales)
+            return cls(data, jnp.asarray(k_scale), jnp.asarray(v_scale), layout, kv_axis, pool.dtype, sharding)
         allocate = functools.partial(jnp.zeros, pool.shape, pool.storage_dtype)
         return cls((allocate(), allocate()) if kv_axis is None else allocate(), *scales, layout, kv_axis, pool.dtype)
 
@@ -94,11 +103,12 @@ class KVCache:
         dtype: DTypeLike | None = None,
         k_scale: Floats = 1.0,
         v_scale: Floats = 1.0,
+        sharding: CacheSharding | NamedSharding | None = None,
     ) -> Self:
         """Use an existing array, or a `(k, v)` pair, as a cache. A leading layer axis is recognised.
 
         For uint8 data, `dtype` names the fp8 format. JAX arrays are not copied, except that one of an fp8 dtype is
-        converted to uint8, once.
+        converted to uint8, once. `sharding` says how `data` is divided, which is seen by itself only for heads.
         """
         is_pair = isinstance(data, tuple | list)
         arrays: list[Any] = list(data) if isinstance(data, tuple | list) else [data]
@@ -122,11 +132,19 @@ class KVCache:
             arrays = [array.view(np.uint8) for array in arrays]
         arrays = [jnp.asarray(array) if isinstance(array, np.ndarray) else array for array in arrays]
         stored = (arrays[0], arrays[1]) if is_pair else arrays[0]
-        return cls(stored, *_parse_scales(pool, k_scale, v_scale), layout, pool.kv_axis, pool.dtype)
+        divided = _sharding_of(arrays[0], pool, sharding)
+        return cls(stored, *_parse_scales(pool, k_scale, v_scale), layout, pool.kv_axis, pool.dtype, divided)
 
     @property
     def _pool(self) -> Pool:
         return Pool.from_shape(halves(self.data)[0].shape, self.dtype, self.layout, self.kv_axis)
+
+    @property
+    def _place(self) -> transfer.Place:
+        array = halves(self.data)[0]
+        if not self.sharding and _sharding_of(array, self._pool, None):
+            raise ValueError("the cache's data was divided after it was made; give sharding to zeros or wrap")
+        return transfer.Place(self.sharding, self._pool)
 
     @property
     def num_pages(self) -> int:
@@ -138,7 +156,7 @@ class KVCache:
 
     @property
     def num_kv_heads(self) -> int:
-        return self._pool.num_kv_heads
+        return self._pool.num_kv_heads // (self.sharding._copies if self.sharding else 1)
 
     @property
     def head_dim(self) -> int:
@@ -150,11 +168,11 @@ class KVCache:
 
     def _layer(self, layer: ArrayLike | None) -> Pages:
         """One layer, as the backends see it. Nothing is sliced."""
-        pool = self._pool
+        sharding, pool = self._place
         if pool.num_layers is None:
             if layer is not None:
                 raise ValueError(f"layer must be None, because the cache has no layer axis; got {layer}")
-            return Pages(self.data, self.k_scale, self.v_scale, None, pool)
+            return Pages(self.data, self.k_scale, self.v_scale, None, pool, sharding)
         if layer is None:
             raise ValueError(f"layer is required, because the cache holds {pool.num_layers} layers")
         index = checks.indices("layer", layer, 0)
@@ -162,7 +180,7 @@ class KVCache:
             _check_range("layer", pool.num_layers, np.asarray(layer))
         elif checks.checking():
             checks.on_host(functools.partial(_check_range, "layer", pool.num_layers), index)
-        return Pages(self.data, self.k_scale, self.v_scale, index, pool)
+        return Pages(self.data, self.k_scale, self.v_scale, index, pool, sharding)
 
     def _parse_slots(self, given: Indices) -> jax.Array:
         slots = checks.indices("slots", given, 1)
@@ -184,6 +202,8 @@ class KVCache:
         for name, x in ("k", k), ("v", v):
             if x.shape != wanted:
                 raise ValueError(f"{name} must have shape [len(slots), Hkv, D] = {wanted}, got {x.shape}")
+        if self.sharding and self.sharding.requests and (checks.checking() or not checks.is_traced(slots)):
+            checks.on_host(functools.partial(self.sharding.check_slots, self._pool), slots)
         return dataclasses.replace(self, data=backends.write(backend, pages, k, v, slots))
 
     def read(self, slots: Indices, *, layer: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
@@ -191,7 +211,7 @@ class KVCache:
 
         They come in the cache's dtype, or in float32 from an fp8 cache.
         """
-        return _read(self._layer(layer), self._parse_slots(slots))
+        return transfer.read(self._layer(layer), self._parse_slots(slots))
 
     def copy_pages(self, src_to_dst: Indices) -> "KVCache":
         """For each row `(src, dst)` of an `[n, 2]` array, copy page `src` over page `dst`, in every layer.
@@ -199,6 +219,9 @@ class KVCache:
         Destinations must be distinct, and none may be a source. A row with a negative entry is padding.
         """
         return swap_pages(self, self, src_to_dst)
+
+    def _copy_slots(self, source: jax.Array, target: jax.Array) -> Self:
+        return dataclasses.replace(self, data=transfer.copy_slots(self._place, self.data, source, target))
 
 
 def swap_pages(src: KVCache, dst: KVCache, src_to_dst: Indices, *, donate: bool = False) -> KVCache:
@@ -225,53 +248,37 @@ def swap_pages(src: KVCache, dst: KVCache, src_to_dst: Indices, *, donate: bool 
     if _should_check(src_to_dst, src, dst):
         checks.on_host(functools.partial(_check_pairs, src.num_pages, dst.num_pages, src is dst), pairs)
 
+    places = src._place, dst._place
     if checks.is_traced(src, dst, pairs):
         # All reads must end before the first write, or XLA copies the pool to keep its old contents.
-        data, taken = jax.lax.optimization_barrier((dst.data, _take_pages(src._pool, dst._pool, src.data, pairs)))
-        return dataclasses.replace(dst, data=_put_pages(dst._pool, data, *taken))
-    taken = _take_pages(src._pool, dst._pool, src.data, _beside(src.data, pairs))
-    put = _put_pages_in_place if checks.flag("donate", donate) else _put_pages
-    return dataclasses.replace(dst, data=put(dst._pool, dst.data, *_beside(dst.data, taken)))
+        data, taken = jax.lax.optimization_barrier((dst.data, transfer.take_pages(*places, src.data, pairs)))
+        return dataclasses.replace(dst, data=transfer.put_pages(dst._place, data, *taken))
+    taken = transfer.take_pages(*places, src.data, transfer.beside(src.data, pairs))
+    put = transfer.put_pages_in_place if checks.flag("donate", donate) else transfer.put_pages
+    return dataclasses.replace(dst, data=put(dst._place, dst.data, *transfer.beside(dst.data, taken)))
 
 
-def _beside[T](data: PoolData, values: T) -> T:
-    """Move `values` to the device of `data`. The host's memory counts as the CPU's."""
-    array = halves(data)[0]
-    if not isinstance(array, jax.Array):
-        return jax.device_put(values, jax.local_devices(backend="cpu")[0])
-    if "pinned_host" in str(array.sharding.memory_kind):
-        raise NotImplementedError(
-            "swap_pages cannot index pinned_host memory; keep a host cache on the CPU device instead, "
-            'with jax.device_put(cache, jax.devices("cpu")[0])'
-        )
-    return jax.device_put(values, array.sharding) if len(array.devices()) == 1 else values
+def _allocate(pool: Pool, sharding: CacheSharding, scales: tuple[jax.Array, jax.Array]) -> Any:
+    """Each device makes its own part."""
+    pool = dataclasses.replace(pool, num_kv_heads=pool.num_kv_heads * sharding._copies)
+    zeros = functools.partial(jnp.zeros, pool.shape, pool.storage_dtype)
+    divided, whole = (NamedSharding(sharding.mesh, spec) for spec in (sharding.spec(pool), PartitionSpec()))
+    make = jax.jit(
+        lambda *x: ((zeros(), zeros()) if pool.kv_axis is None else zeros(), *x), out_shardings=(divided, whole, whole)
+    )
+    return make(*(scale if checks.is_traced(scale) else np.asarray(scale) for scale in scales))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _take_pages(src: Pool, dst: Pool, data: PoolData, pairs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    source, target = pairs.T
-    k, v = indexing.gather_kv(src, data, indexing.page_index(src, source))
-    if src.layout != dst.layout:
-        k, v = k.swapaxes(2, 3), v.swapaxes(2, 3)
-    return jnp.where((source >= 0) & (source < src.num_pages), target, -1), k, v
-
-
-def _scatter_pages(pool: Pool, data: PoolData, pages: jax.Array, k: jax.Array, v: jax.Array) -> PoolData:
-    return indexing.scatter_kv(pool, data, indexing.page_index(pool, pages), k, v)
-
-
-_put_pages = jax.jit(_scatter_pages, static_argnums=0)
-_put_pages_in_place = jax.jit(_scatter_pages, static_argnums=0, donate_argnums=1)
-
-
-@jax.jit
-def _read(pages: Pages, slots: jax.Array) -> tuple[jax.Array, jax.Array]:
-    pool = pages.pool
-    stored = indexing.gather_kv(pool, pages.data, indexing.slot_index(pool, pages.layer_index, slots))
-    if pool.quantised:
-        stored = fp8.decode(stored[0], pool.dtype, jnp.float32), fp8.decode(stored[1], pool.dtype, jnp.float32)
-    k, v = (x.astype(jnp.float32) * scale for x, scale in zip(stored, pages.scales(), strict=True))
-    return (k, v) if pool.quantised else (k.astype(pool.dtype), v.astype(pool.dtype))
+def _sharding_of(array: Any, pool: Pool, given: Any) -> CacheSharding | None:
+    """How data that exists already is divided. Under `jax.jit` only the caller can say."""
+    actual = array.sharding if isinstance(array, jax.Array) and not checks.is_traced(array) else None
+    if given is None and (actual is None or actual.is_fully_replicated):
+        return None
+    sharding = CacheSharding.parse(actual if given is None else given, pool)
+    wanted = NamedSharding(sharding.mesh, sharding.spec(pool))
+    if sharding._copies > 1 or actual and not wanted.is_equivalent_to(actual, array.ndim):  # noqa: RUF021
+        raise ValueError(f"data must be divided as {wanted.spec} already, since moving it would copy it; got {actual}")
+    return sharding
 
 
 def _parse_format(stored: np.dtype, dtype: DTypeLike | None) -> np.dtype:

@@ -69,6 +69,7 @@ def _add_engine_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("speed and memory, which do not change the tokens").add_argument
     add("--speculate", type=_count, default=0, metavar="N", help="drafts per step, by prompt lookup or the draft model")
     add("--draft-model", metavar="ID_OR_DIR", help="a smaller model with the same vocabulary; 4 drafts by default")
+    add("--tensor-parallel", type=_positive, default=1, metavar="N", help="devices to divide the model among")
     add("--chunk-size", type=_positive, default=128, metavar="N", help="tokens per step; default: %(default)s")
     add("--max-requests", type=_positive, default=32, metavar="N", help="per step; default: %(default)s")
     add("--num-pages", type=_positive, metavar="N", help="of 16 tokens; default: all that the requests could need")

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jaxattn.attention import paged_problem
@@ -16,6 +17,7 @@ from jaxattn.backends.selection import choose
 from jaxattn.backends.target import current_target
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache
+from jaxattn.models import parallel
 from jaxattn.models.checkpoint import Checkpoint
 from jaxattn.models.config import Config
 from jaxattn.models.llama import Llama
@@ -41,12 +43,15 @@ def generate(args: argparse.Namespace) -> bool:
     check_sampling(args.temperature, args.top_p)
     if args.top_p < 1 and not args.temperature:
         raise ValueError("--top-p needs a --temperature above 0")
+    mesh = parallel.make_mesh(args.tensor_parallel) if args.tensor_parallel > 1 else None
     target = current_target()
     backend = choose(args.backend, target).require()
     dtype = args.dtype or ("float32" if target.platform == "cpu" and backend != "mosaic-interpret" else "bfloat16")
     checkpoints = [Checkpoint(name) for name in (args.model, args.draft_model) if name]
     configs = [Config.from_json(checkpoint.json("config.json")) for checkpoint in checkpoints]
     backend, *_ = [_backend_for(args, config, dtype) for config in configs]
+    for config in configs:
+        parallel.check_divisible(config, args.tensor_parallel)
     tokenizer = Tokenizer(checkpoints[0])
     if args.draft_model and (configs[0].vocab_size, tokenizer.vocabulary) != (
         configs[1].vocab_size,
@@ -61,7 +66,7 @@ def generate(args: argparse.Namespace) -> bool:
             raise ValueError(f"prompt {number} {error}") from None
 
     settings = settings_for(args, prompts, checkpoints[0].stop_tokens())
-    models = [Llama.load(config, each.tensors(), dtype) for config, each in zip(configs, checkpoints, strict=True)]
+    models = [_load(config, each, dtype, mesh) for config, each in zip(configs, checkpoints, strict=True)]
     if target.platform == "cpu":
         models = [m.scanned() if _is_short_job(m, settings, prompts, args.max_new_tokens) else m for m in models]
     engine = Engine(models[0], settings, *models[1:])
@@ -74,7 +79,7 @@ def generate(args: argparse.Namespace) -> bool:
     if not requests:
         return False
     note(f"Loaded {args.model} in {dtype}. Compiling for {target.name}...")
-    engine.compile()
+    engine.compile(cascade=engine.would_cascade([request.tokens for request in requests.values()]))
     seconds = _serve(engine, list(requests.values()))
 
     served = 0
@@ -114,6 +119,14 @@ def settings_for(args: argparse.Namespace, prompts: Sequence[Sequence[int]], sto
         kv_dtype=DTYPE_NAMES[args.kv_dtype],
         backend=args.backend,
     )
+
+
+def _load(config: Config, checkpoint: Checkpoint, dtype: str, mesh: Mesh | None) -> Llama:
+    if mesh is None:
+        return Llama.load(config, checkpoint.tensors(), dtype)
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):  # it may not fit on one of the devices
+        model = Llama.load(config, checkpoint.tensors(), dtype)
+    return parallel.shard(model, mesh)
 
 
 def _texts(args: argparse.Namespace) -> list[str]:

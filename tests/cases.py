@@ -137,8 +137,11 @@ class Case:
         return out, lse
 
     def verify(self, result, **options):
-        (out, lse), (want_out, want_lse) = result, self.expected(**options)
-        assert out.dtype == options.get("out_dtype", BF16 if self.dtype == E4M3 else self.dtype)
+        assert result[0].dtype == options.get("out_dtype", BF16 if self.dtype == E4M3 else self.dtype)
+        self.compare(result, self.expected(**options))
+
+    def compare(self, result, wanted):
+        (out, lse), (want_out, want_lse) = result, wanted
         assert lse.dtype == F32
         assert_close(out, want_out, max(TOLERANCE[out.dtype], TOLERANCE.get(self.dtype, 0)))
         np.testing.assert_allclose(lse, want_lse, rtol=1e-5, atol=1e-5)  # scores are float32 whatever the dtypes

@@ -19,7 +19,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not {"triton", "mosaic"} & set(config.getoption("backends").split(",")):
         os.environ["JAX_PLATFORMS"] = "cpu"
-    os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=2 {os.environ.get('XLA_FLAGS', '')}"
+    os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=8 {os.environ.get('XLA_FLAGS', '')}"
     for name in "JAXATTN_BACKEND", "JAXATTN_CHECK":
         os.environ.pop(name, None)
 

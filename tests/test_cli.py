@@ -54,9 +54,10 @@ def greedy():
             "cached preemptions accepted",
         ),
         ("xla", ["Name a planet."], 8, f"--chat --draft-model {DEFAULT_MODEL} --chunk-size 5", "accepted"),
+        ("xla", PROMPTS[1:3], 6, "--tensor-parallel 3 --chunk-size 2", ""),
         ("triton-interpret", PROMPTS[1:2], 3, "", ""),
     ],
-    ids=["xla", "lookup, prefix hits and preemption", "chat and a draft model", "triton-interpret"],
+    ids=["xla", "lookup, prefix hits and preemption", "chat and a draft model", "three devices", "triton-interpret"],
 )
 def test_float32_tokens_equal_those_of_transformers(greedy, capsys, name, prompts, count, more, events):
     flags = ["--json", "--dtype", "float32", "--backend", name, "--max-new-tokens", str(count), *more.split()]
@@ -116,6 +117,7 @@ def test_sampling_from_a_file_of_prompts_one_of_which_can_never_fit(folder, caps
         (None, ["hi", ""], "prompt 2 is empty"),
         (None, ["caf\udce9"], "not valid UTF-8"),
         (None, ["--temperature", "nan", "hi"], "temperature must be"),
+        (None, ["--tensor-parallel", "3", "hi"], "cannot be divided among 3 devices"),
         (None, ["--top-p", "0.5", "hi"], "needs a --temperature"),
         (None, ["--prompts", "missing.txt"], "No such file"),
         (lambda f: edit_config(f, vocab_size=49153), ["--draft-model", DEFAULT_MODEL, "hi"], "the vocabulary of"),

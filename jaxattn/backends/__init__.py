@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxattn import checks
-from jaxattn.backends import verdicts, xla
+from jaxattn.backends import sharded, verdicts, xla
 from jaxattn.backends.problem import Pages, Problem
 from jaxattn.backends.selection import Choice, choose
 from jaxattn.backends.target import Target, current_target
@@ -18,7 +17,8 @@ from jaxattn.pool import PoolData, halves
 
 
 def _choose(backend: str, pages: Pages, problem: Problem | None = None) -> Choice:
-    return choose(backend, current_target(halves(pages.data)[0]), problem)
+    target = current_target(pages.sharding.mesh if pages.sharding else halves(pages.data)[0])
+    return choose(backend, target, problem and dataclasses.replace(problem, pages=sharded.local_pages(pages)))
 
 
 def kernels(name: str, target: Target) -> Any:
@@ -38,28 +38,40 @@ def explain(backend: str, problem: Problem) -> str:
 def attend(backend: str, problem: Problem) -> Any:
     """`out`, or `(out, lse)`."""
     choice = _choose(backend, problem.pages, problem)
-    name, options = choice.require(), problem.options
-    run: Callable[[Problem], tuple[jax.Array, jax.Array | None]]
-    if not problem.q.size or not problem.lengths.num_requests:
-        run = _all_padding
+    chosen = None if choice.require() == "xla" else kernels(choice.name, choice.target)
+    if problem.pages.sharding and problem.q.size and problem.lengths.num_requests:
+        out, lse = checks.forward_only("jaxattn's attention", functools.partial(_attend_sharded, chosen), problem)
     else:
+        out, lse = _attend(chosen, problem)
+    return (out, lse) if problem.options.return_lse else out
+
+
+def _attend(chosen: Any, problem: Problem) -> tuple[jax.Array, jax.Array | None]:
+    run: Any = _all_padding
+    if problem.q.size and problem.lengths.num_requests:
         problem = _with_something_to_index(problem)
-        if name == "xla":
-            run = xla.attend
-        else:
-            # The plan is made out here, where the lengths may still belong to a trace outside a loop over layers.
-            chosen = kernels(name, choice.target)
-            run = functools.partial(chosen.attend, chosen.plan(problem))
-    out, lse = checks.forward_only("jaxattn's attention", run, problem)
-    return (out, lse) if options.return_lse else out
+        # The plan is made out here, where the lengths may still belong to a trace outside a loop over layers.
+        run = functools.partial(chosen.attend, chosen.plan(problem)) if chosen else xla.attend
+    return checks.forward_only("jaxattn's attention", run, problem)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _attend_sharded(chosen: Any, problem: Problem) -> tuple[jax.Array, jax.Array | None]:
+    return sharded.attend(functools.partial(_attend, chosen), problem)
 
 
 def write(backend: str, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
     choice = _choose(backend, pages)
-    run = xla.write if choice.require() == "xla" else kernels(choice.name, choice.target).write
+    chosen = xla if choice.require() == "xla" else kernels(choice.name, choice.target)
     if not slots.size or not pages.pool.num_slots:
         return pages.data
+    run = functools.partial(_write_sharded, chosen) if pages.sharding else chosen.write
     return checks.forward_only("KVCache.write", run, pages, k, v, slots)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _write_sharded(chosen: Any, *arguments: Any) -> PoolData:
+    return sharded.write(chosen.write, *arguments)
 
 
 def _all_padding(problem: Problem) -> tuple[jax.Array, jax.Array]:

@@ -10,6 +10,7 @@ from jaxattn.options import Options, Window, static_field
 from jaxattn.pool import Pool, PoolData
 from jaxattn.quant import fp8
 from jaxattn.ragged import running_maximum
+from jaxattn.sharding import CacheSharding
 
 
 @jax.tree_util.register_dataclass
@@ -22,6 +23,7 @@ class Pages:
     v_scale: jax.Array
     layer: jax.Array | None  # int32 []
     pool: Pool = static_field()
+    sharding: CacheSharding | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def layer_index(self) -> jax.Array | int:
@@ -42,6 +44,7 @@ class Lengths:
     key_start_loc: jax.Array | None  # int32 [B + 1]
     num_tokens: int = static_field()
     max_keys: int = static_field()
+    keys_beyond: jax.Array | None = None  # int32 [B]: later keys that another device has, which move the queries on
 
     @property
     def num_requests(self) -> int:
@@ -54,6 +57,28 @@ class Lengths:
         assert key_lens is not None
         return starts[:-1], jnp.diff(starts), jnp.clip(key_lens, 0, self.max_keys)
 
+    def contexts(self) -> jax.Array:
+        """The position of each request's first new token."""
+        _, query_lens, key_lens = self.spans()
+        return key_lens - query_lens + (0 if self.keys_beyond is None else self.keys_beyond)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tree:
+    """What each query token sees. A row of `table` is `(base, position, low bits, high bits)`.
+
+    The token sees the keys before `base` that its window reaches from `position`, and key `base + i` if bit `i` is set.
+    Its `base` and `position`, and the last key that it sees, are less than `width` from its place in the request.
+    """
+
+    table: jax.Array  # int32 [T, 4]
+    width: int = static_field()
+
+    def shifted(self, keys: jax.Array) -> "Tree":
+        """Without each token's first `keys`."""
+        return Tree(self.table.at[:, :2].subtract(keys[:, None]), self.width)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +90,7 @@ class Problem:
     block_table: jax.Array | None  # int32 [B, max_pages]
     lengths: Lengths
     options: Options
+    tree: Tree | None = None
 
     @property
     def group(self) -> int:
@@ -72,11 +98,21 @@ class Problem:
         return self.q.shape[1] // self.pages.pool.num_kv_heads
 
     @property
+    def slack(self) -> int:
+        """How far a tree may move a token from its place."""
+        return self.tree.width - 1 if self.tree else 0
+
+    @property
     def dot_dtype(self) -> np.dtype:
         """A dtype that holds both queries and keys exactly, in which the matrix products take their operands."""
         q, kv = self.q.dtype, self.pages.pool.dtype
         wide = {dtype for dtype in (q, kv) if dtype not in fp8.FORMATS}
         return jnp.dtype(jnp.float32) if len(wide) > 1 else next(iter(wide), jnp.dtype(jnp.bfloat16))
+
+
+def widen(first: jax.Array, last: jax.Array, slack: int, context: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The positions that the tokens of a tree at places `first` to `last` may have or see."""
+    return (jnp.maximum(first - slack, context), last + slack) if slack else (first, last)
 
 
 def key_range(window: Window, first: jax.Array, last: jax.Array, key_len: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxattn.backends.problem import Lengths, key_range
+from jaxattn.backends.problem import Lengths, key_range, widen
 from jaxattn.checks import numpy_rules
 from jaxattn.options import Window
 from jaxattn.ragged import count_up_to, offsets, owners
@@ -71,6 +71,7 @@ class Job:
     kv_heads: int
     window: Window
     batch_invariant: bool
+    slack: int = 0  # Problem.slack
 
     def max_tiles(self, lengths: Lengths) -> int:
         rows = lengths.num_tokens * self.group
@@ -159,9 +160,10 @@ def _list_items(lengths: Lengths, job: Job) -> _Items:
     request = owners(tile_ends, tile)
     row = (tile_ends[request] - 1 - tile) * job.tile_rows  # the last tile, which sees most keys, comes first
     first_row, num_rows = starts[request] * job.group + row, jnp.minimum(rows[request] - row, job.tile_rows)
-    offset = (key_lens - query_lens - starts)[request]
+    context = lengths.contexts()[request]
+    offset = context - starts[request]
     first, last = first_row // job.group + offset, (first_row + num_rows - 1) // job.group + offset
-    begin, end = key_range(job.window, first, last, key_lens[request])
+    begin, end = key_range(job.window, *widen(first, last, job.slack, context), key_lens[request])
 
     max_parts = job.max_parts(lengths)
     item = _range(tile.size * job.kv_heads * max_parts)

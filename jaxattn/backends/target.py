@@ -33,8 +33,10 @@ class Target:
 
 
 def current_target(array: Any = None) -> Target:
-    """The device of `array` if it has one, as outside `jax.jit`; otherwise JAX's default device."""
-    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.committed:
+    """The device of a mesh, or of an array that has one, as outside `jax.jit`; otherwise JAX's default device."""
+    if isinstance(array, jax.sharding.Mesh):
+        device = array.devices.flat[0]
+    elif isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.committed:
         device = next(iter(array.devices()))
     else:
         device = jax.config.values["jax_default_device"]

@@ -1,6 +1,7 @@
 """The forward pass of a Llama-family decoder over a ragged batch, on the paged cache."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,13 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxattn.attention import paged_attention
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache
+from jaxattn.cascade import cascade_attention
 from jaxattn.models.config import Config
 from jaxattn.options import static_field
+from jaxattn.sharding import CacheSharding
 
 type Layer = dict[str, jax.Array]
 type Reader = Callable[[str, tuple[int, ...]], Any]
@@ -30,6 +34,7 @@ class Llama:
     final_norm: jax.Array
     head: jax.Array | None  # None if it is the embedding
     config: Config = static_field()
+    mesh: Mesh | None = dataclasses.field(default=None, metadata={"static": True})  # see parallel.py
 
     @classmethod
     def load(cls, config: Config, read: Reader, dtype: DTypeLike) -> Self:
@@ -51,20 +56,38 @@ class Llama:
         """The same model under `lax.scan`. It compiles faster, but copies each layer's weights as it goes."""
         return dataclasses.replace(self, layers=jax.tree.map(lambda *each: jnp.stack(each), *self.layers))
 
-    def new_cache(self, num_pages: int, page_size: int, dtype: DTypeLike | None = None) -> KVCache:
+    def new_cache(
+        self, num_pages: int, page_size: int, dtype: DTypeLike | None = None, *, host: bool = False
+    ) -> KVCache:
         config = self.config
         shape = num_pages, page_size, config.num_kv_heads, config.head_dim
-        return KVCache.zeros(*shape, dtype=dtype or self.embedding.dtype, num_layers=config.num_layers)
+        sharding = CacheSharding(self.mesh, heads=self.mesh.axis_names) if self.mesh and not host else None
+        return KVCache.zeros(
+            *shape, dtype=dtype or self.embedding.dtype, num_layers=config.num_layers, sharding=sharding
+        )
 
     def beside[T](self, arrays: T) -> T:
-        """`arrays`, committed to the model's device."""
-        return jax.device_put(arrays, self.embedding.sharding)
+        """`arrays`, committed to the model's device, or to each of its devices."""
+        return jax.device_put(
+            arrays, NamedSharding(self.mesh, PartitionSpec()) if self.mesh else self.embedding.sharding
+        )
 
     def __call__(
-        self, cache: KVCache, batch: Batch, tokens: jax.Array, rows: jax.Array | None = None, *, backend: str = "auto"
+        self,
+        cache: KVCache,
+        batch: Batch,
+        tokens: jax.Array,
+        rows: jax.Array | None = None,
+        *,
+        groups: jax.Array | None = None,
+        backend: str = "auto",
     ) -> tuple[KVCache, jax.Array]:
-        """Take `tokens`, `[T]`, into the cache. Also returns f32 logits after `rows`, or each request's last."""
-        config, num_tokens = self.config, len(tokens)
+        """Take `tokens`, `[T]`, into the cache. Also returns f32 logits after `rows`, or each request's last.
+
+        `groups` are those of `cascade_attention`.
+        """
+        config, num_tokens, shards = self.config, len(tokens), self.mesh.size if self.mesh else 1
+        attention = paged_attention if groups is None else functools.partial(cascade_attention, group_start_loc=groups)
         slots = batch.slots(num_tokens, cache.page_size)
         angles = batch.positions(num_tokens)[:, None, None] * np.array(config.rope_frequencies, np.float32)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
@@ -73,17 +96,22 @@ class Llama:
             a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
             return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
+        def split(joined: jax.Array, sizes: list[int]) -> list[jax.Array]:
+            """Parts of these sizes, and the rest. Each device's columns hold its share of every part."""
+            parts = jnp.split(joined.reshape(num_tokens, shards, -1), np.cumsum(sizes) // shards, axis=2)
+            return [part.reshape(num_tokens, -1) for part in parts]
+
         def block(x: jax.Array, cache: KVCache, layer: Layer, index: Any) -> tuple[jax.Array, KVCache]:
             qkv = _project(self._norm(x, layer["attention_norm"]), layer, "qkv")
-            qkv = qkv.reshape(num_tokens, -1, config.head_dim)
-            q, k, v = jnp.split(qkv, [config.num_heads, config.num_heads + config.num_kv_heads], axis=1)
+            parts = split(qkv, [config.head_dim * heads for heads in (config.num_heads, config.num_kv_heads)])
+            q, k, v = (part.reshape(num_tokens, -1, config.head_dim) for part in parts)
             if config.qk_norm:
                 q, k = self._norm(q, layer["q_norm"]), self._norm(k, layer["k_norm"])
             cache = cache.write(rotate(k), v, slots, layer=index, backend=backend)
             window = config.sliding_window
-            out = paged_attention(rotate(q), cache, batch, sliding_window=window, layer=index, backend=backend)
+            out = attention(rotate(q), cache, batch, sliding_window=window, layer=index, backend=backend)
             x += _project(out.reshape(num_tokens, -1), layer, "o")
-            gate, up = jnp.split(_project(self._norm(x, layer["mlp_norm"]), layer, "gate_up"), 2, axis=-1)
+            gate, up = split(_project(self._norm(x, layer["mlp_norm"]), layer, "gate_up"), [config.intermediate_size])
             return x + _project(jax.nn.silu(gate) * up, layer, "down"), cache
 
         x = self.embedding[tokens]

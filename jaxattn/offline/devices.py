@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jax.experimental import topologies
 
+from jaxattn import checks
 from jaxattn.backends.target import Gpu
 
 
@@ -37,11 +38,16 @@ def card(arch: str) -> Card:
 
 def describe_gpu(arch: str = "sm_90") -> Any:
     """A JAX device of this architecture. Under `jax.default_device(it)`, jaxattn chooses its GPU kernels."""
-    return _device(card(arch))
+    return _devices(card(arch), 1)[0]
+
+
+def describe_gpus(count: int, arch: str = "sm_90") -> list[Any]:
+    """Several such devices on one host, to make a mesh of."""
+    return _devices(card(arch), checks.static_int("count", count, minimum=1))
 
 
 @functools.cache
-def _device(card: Card) -> Any:
+def _devices(card: Card, count: int) -> list[Any]:
     major, minor = divmod(card.gpu.capability, 10)
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     # XLA forms command buffers only if it is told the versions of the driver and the runtime.
@@ -74,7 +80,7 @@ def _device(card: Card) -> Any:
         }}
     """
     try:
-        return topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1").devices[0]
+        return topologies.get_topology_desc(platform="cuda", target_config=config, topology=f"1x1x{count}").devices
     except (NotImplementedError, RuntimeError) as error:
         raise NotImplementedError(
             f'compiling for a GPU needs JAX\'s CUDA plugin; install jaxattn with its "cuda" extra ({error})'

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxattn.cache import KVCache
 from jaxattn.offline import mosaic
-from jaxattn.offline.devices import describe_gpu
+from jaxattn.offline.devices import card, describe_gpu
 from jaxattn.offline.machine_code import KernelReport, assemble
 
 
@@ -61,12 +63,10 @@ def report(
     """Compile `jax.jit(fn)(*args)` to machine code for `arch`. It needs no GPU.
 
     The arguments are pytrees of arrays or of `jax.ShapeDtypeStruct`; only their shapes and dtypes are used.
-    `compiler_options` are XLA's.
+    `compiler_options` are XLA's. If a cache is sharded over `describe_gpus`, the program is compiled for its mesh, and
+    the figures are one device's. Other arguments are then replicated, unless they have a sharding on that mesh.
     """
-    device = describe_gpu(arch)
-    sharding = jax.sharding.make_single_device_sharding(device)
-    shapes = jax.eval_shape(lambda *xs: xs, *args)
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
+    device, shapes = _place(args, arch)
     with jax.default_device(device), tempfile.TemporaryDirectory() as dump:
         lowered = jax.jit(fn, donate_argnums=donate_argnums).lower(*shapes)
         with mosaic.capture(lowered.compiler_ir()) as mosaic_kernels:
@@ -80,6 +80,31 @@ def report(
     return Report(
         device.device_kind, kernels, memory.temp_size_in_bytes, memory.alias_size_in_bytes, _uncaptured(thunks), hlo
     )
+
+
+def _place(args: Any, arch: str) -> tuple[Any, Any]:
+    """The device to compile for, and the arguments as shapes on it or its mesh."""
+
+    def is_cache(x: Any) -> bool:
+        return isinstance(x, KVCache)
+
+    mesh = next((x.sharding.mesh for x in jax.tree.leaves(args, is_cache) if is_cache(x) and x.sharding), None)
+    device = mesh.devices.flat[0] if mesh else describe_gpu(arch)
+    if device.device_kind != card(arch).name:
+        raise ValueError(f"the cache must be sharded over describe_gpus(n, {arch!r}), but is on {device.device_kind}")
+    default = NamedSharding(mesh, PartitionSpec()) if mesh else jax.sharding.make_single_device_sharding(device)
+
+    def place(x: Any, sharding: Any = None) -> Any:
+        if is_cache(x):
+            divided = x.sharding and NamedSharding(x.sharding.mesh, x.sharding.spec(x._pool))
+            data = jax.tree.map(functools.partial(place, sharding=divided), x.data)
+            return dataclasses.replace(x, data=data, k_scale=place(x.k_scale), v_scale=place(x.v_scale))
+        own = getattr(x, "sharding", None)
+        sharding = sharding or (own if mesh and getattr(own, "mesh", None) == mesh else default)
+        x = x if isinstance(x, jax.ShapeDtypeStruct) else jax.eval_shape(lambda x: x, x)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    return device, jax.tree.map(place, args, is_leaf=is_cache)
 
 
 def _uncaptured(dump: str) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.models.config import Config
@@ -19,6 +20,7 @@ from jaxattn.serving.scheduler import Request, Scheduler, Work
 from jaxattn.serving.speculation import lookup_drafts
 
 PAGE_SIZE = 16
+_LEAST_GROUP = 4  # requests on one prefix; with fewer, cascade's second pass and merge cost more than they save
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,7 @@ class Settings:
     page_size: int = PAGE_SIZE
     num_host_pages: int = 0
     prefix_caching: bool = True
+    cascade_tokens: int = 256  # the shortest shared prefix that is worth reading once for all who share it
     speculate: int = 0  # drafts per step: from the draft model if there is one, and otherwise by prompt lookup
     temperature: float = 0.0
     top_p: float = 1.0
@@ -62,23 +65,23 @@ class Engine:
         self._buckets = Buckets(settings.token_buckets, max_requests=settings.max_requests, max_pages=pages)
         largest = self._buckets.shapes[-1]
 
-        def caches(num_pages: int) -> runner.Caches:
-            return tuple(each.new_cache(num_pages, settings.page_size, settings.kv_dtype) for each in self._models)
+        def caches(num_pages: int, host: bool = False) -> runner.Caches:
+            return tuple(m.new_cache(num_pages, settings.page_size, settings.kv_dtype, host=host) for m in self._models)
 
         self._caches, self._host = caches(settings.num_pages), None
         if settings.num_host_pages:
             with jax.default_device(cpu := jax.local_devices(backend="cpu")[0]):
-                self._host = jax.device_put(caches(settings.num_host_pages), cpu)
+                self._host = jax.device_put(caches(settings.num_host_pages, host=True), cpu)
         self._rows = runner.Rows.zeros(largest.requests, settings.max_length)
         # Moving pages would commit the state to its device, and committed arguments compile again.
-        self._caches, self._rows = model.beside((self._caches, self._rows))
+        self._caches, self._rows = self._caches if model.mesh else model.beside(self._caches), model.beside(self._rows)
         kept = {"prefix_caching": settings.prefix_caching, "num_host_pages": settings.num_host_pages}
         self.pool = PagePool(settings.num_pages, settings.page_size, **kept)  # type: ignore[arg-type]
         self._scheduler = Scheduler(self.pool, largest.requests, largest.tokens, widest_window(self._models))
 
     @property
     def counts(self) -> collections.Counter[str]:
-        """Of "preemptions", "swaps", "cached tokens", and tokens "drafted" and "accepted"."""
+        """Of "preemptions", "swaps", "cached tokens", "cascade steps", and tokens "drafted" and "accepted"."""
         return self._scheduler.counts
 
     def add(self, prompt: Sequence[int], max_new_tokens: int, *, seed: int = 0) -> Request:
@@ -102,12 +105,22 @@ class Engine:
         if not request.ended:
             self._scheduler.end(request, "cancelled")
 
-    def compile(self, *, forks: bool = False) -> None:
+    def compile(self, *, forks: bool = False, cascade: bool = False) -> None:
         """Compile everything now, by running it on nothing but padding."""
         kinds = ["copy"] * forks + ["out", "in"] * bool(self._host)
         self._move([Move(kind, []) for kind in kinds])  # type: ignore[arg-type]
         self._set_row(len(self._rows.seed), [], 0, 0)
-        self._buckets.warm_up(lambda _, bucket: self._run([], bucket), None)
+        self._buckets.warm_up(lambda _, bucket: self._run([], bucket, None), None)
+        if cascade:
+            self._buckets.warm_up(lambda _, bucket: self._run([], bucket, []), None)
+
+    def would_cascade(self, prompts: Sequence[Sequence[int]]) -> bool:
+        """Whether enough of the prompts start alike for cascade attention, which takes more compiling."""
+        length = self._cascade_pages * self._settings.page_size
+        starts = collections.Counter(tuple(prompt[:length]) for prompt in prompts if length and len(prompt) > length)
+        return (
+            self._settings.prefix_caching and min(max(starts.values(), default=0), len(self._rows.seed)) >= _LEAST_GROUP
+        )
 
     def step(self) -> bool:
         """Serve one step. False if no request is left."""
@@ -119,13 +132,33 @@ class Engine:
                 request.row_len = len(request.tokens)
         if work:
             bucket = self._buckets.fit(Bucket(sum(entry.num_tokens for entry in work), len(work), 0))
-            for entry, (count, *tokens) in zip(work, self._run(work, bucket), strict=False):
+            work, groups = self._group(work)
+            for entry, (count, *tokens) in zip(work, self._run(work, bucket, groups), strict=False):
                 self._scheduler.advance(entry, tokens[:count], self._settings.stop_tokens)
         return bool(work)
 
     def steps(self) -> Iterator[None]:
         while self.step():
             yield
+
+    @property
+    def _cascade_pages(self) -> int:
+        """How many pages must be shared; 0 if a model has a window, with which there is no cascade."""
+        windowed = any(model.config.sliding_window for model in self._models)
+        return 0 if windowed else -(-self._settings.cascade_tokens // self._settings.page_size)
+
+    def _group(self, work: list[Work]) -> tuple[list[Work], list[int] | None]:
+        """Put the requests that share a long prefix first. Also returns the size of each group, if there is one."""
+        pages, by_page = self._cascade_pages, collections.defaultdict(list)
+        for entry in work:
+            if 0 < pages * self._settings.page_size <= entry.lease.length:
+                by_page[entry.lease.pages[pages - 1]].append(entry)  # whoever shares a page shares all before it
+        groups = [group for group in by_page.values() if len(group) >= _LEAST_GROUP]
+        grouped = {entry.request: entry for group in groups for entry in group}
+        self.counts["cascade steps"] += bool(groups)
+        return [*grouped.values(), *(entry for entry in work if entry.request not in grouped)], list(
+            map(len, groups)
+        ) or None
 
     def _propose(self, request: Request, most: int) -> list[int]:
         count = min(most, self._settings.speculate)
@@ -140,13 +173,16 @@ class Engine:
         values: list[Any] = [padded, *np.array([len(tokens), computed, 0, seed], np.int32)]
         self._rows = runner.set_row(self._rows, np.int32(row or 0), runner.Rows(*values))
 
-    def _run(self, work: Sequence[Work], bucket: Bucket) -> Any:
+    def _run(self, work: Sequence[Work], bucket: Bucket, groups: list[int] | None) -> Any:
         settings, orders = self._settings, self._orders(work, bucket)
         program = runner.Program(bucket.tokens, settings.temperature, settings.top_p, settings.backend)
         if len(self._models) > 1:
             any_size = dataclasses.replace(program, num_tokens=0)
             cache, drafts = runner.propose(any_size, self._models[1], self._caches[1], self._rows, orders)
             self._caches, orders = (self._caches[0], cache), orders._replace(drafts=drafts)
+        if groups is not None:
+            sizes = np.pad(np.array(groups, np.int32), (1, max(bucket.requests // _LEAST_GROUP, 1) - len(groups)))
+            orders = orders._replace(groups=jnp.asarray(sizes.cumsum(dtype=np.int32)))
         self._caches, self._rows, results = runner.step(program, self._models, self._caches, self._rows, orders)
         return results.tolist()
 

@@ -40,6 +40,7 @@ class Orders(NamedTuple):
     cu_num_logits: jax.Array  # [B + 1]
     block_table: jax.Array  # [B, max_pages]
     drafts: jax.Array  # [rows, most drafts]
+    groups: jax.Array | None = None  # for cascade attention, which is another program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +66,7 @@ def step(
     program: Program, models: Models, caches: Caches, rows: Rows, orders: Orders
 ) -> tuple[Caches, Rows, jax.Array]:
     """Also returns `[B, 1 + most drafts + 1]`: how many tokens each entry gained, and then those tokens."""
-    mapping, starts, logit_starts, table, drafts = orders
+    mapping, starts, logit_starts, table, drafts, groups = orders
     num_logits = min(program.num_tokens, len(mapping) * (drafts.shape[1] + 1))
     blank = jnp.zeros(program.num_tokens, jnp.int32)
     ids, _ = input_batch.prepare_prefill_inputs(blank, rows.length, mapping, starts, *rows[:3])
@@ -77,7 +78,8 @@ def step(
     # A draft model takes in the same tokens, which keeps its cache level with the target's. Its logits are not used.
     batch = Batch(starts, lengths, table)
     outputs = [
-        model(cache, batch, ids, places, backend=program.backend) for model, cache in zip(models, caches, strict=True)
+        model(cache, batch, ids, places, groups=groups, backend=program.backend)
+        for model, cache in zip(models, caches, strict=True)
     ]
     owner = input_batch.expand_idx_mapping(mapping, num_logits, logit_starts, drafts.shape[1] + 1)
     chosen = program.sample(outputs[0][1], rows.seed[owner], positions[places])

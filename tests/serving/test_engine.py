@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from jaxattn import offline
+from jaxattn.models import parallel
 from jaxattn.serving import runner
 from jaxattn.serving.engine import Engine, Settings
 from tests.models.tiny import load, save_tiny
@@ -73,6 +74,19 @@ def test_samples_are_the_same_with_a_draft_model_and_in_a_pool_that_holds_only_a
     want = run(Engine(model, dataclasses.replace(sampling, num_pages=99, max_requests=1, prefix_caching=False)))
     assert run(cramped) == want and len(want[0]) == 30 and want[0] != want[3]
     assert cramped.counts["drafted"] > cramped.counts["accepted"] > 9 and cramped.pool.num_free == 5
+
+
+def test_four_devices_for_two_kv_heads_with_swapping_and_a_shared_prefix(tmp_path):
+    theirs = save_tiny(tmp_path, attention_bias=True, mlp_bias=True, eos_token_id=None)
+    model = parallel.shard(load(tmp_path), parallel.make_mesh(4)).scanned()
+    changes = {"token_buckets": (13,), "max_requests": 6, "num_host_pages": 20, "cascade_tokens": 16, "num_pages": 20}
+    engine, text = Engine(model, dataclasses.replace(SMALL, stop_tokens=(), **changes)), list(range(20, 60))
+    prompts = [[1, 2], *(text[:length] for length in (21, 22, 23, 24, 19))]
+    assert engine.would_cascade(prompts) and not engine.would_cascade(prompts[:4])
+    requests = [engine.add(prompt, 14) for prompt in prompts]
+    list(engine.steps())
+    assert [request.tokens for request in requests] == [greedy(theirs, prompt, 14) for prompt in prompts]
+    assert engine.counts["cascade steps"] and engine.counts["swaps"]
 
 
 @pytest.mark.machine_code

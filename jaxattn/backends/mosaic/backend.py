@@ -81,14 +81,17 @@ class MosaicBackend:
 def _spec(problem: Problem, tile: Tile) -> Spec:
     options, paged = problem.options, problem.block_table is not None
     dtypes = problem.dot_dtype, options.out_dtype
-    return Spec(tile, problem.pages.pool, paged, problem.group, *dtypes, options.window, options.soft_cap)
+    return Spec(
+        tile, problem.pages.pool, paged, problem.group, *dtypes, options.window, problem.slack, options.soft_cap
+    )
 
 
 def _operands(problem: Problem, schedule: Schedule, grouped: tuple[int, ...]) -> Operands:
     pages, options, table = problem.pages, problem.options, problem.block_table
     k, v = (x[:, 0] if table is None else _at_least_two_pages(pages.pool, x) for x in halves(pages.data))
+    tree = problem.tree.table if problem.tree else None
     small = pages.layer, options.scale, options.q_scale, pages.k_scale, pages.v_scale
-    flat = (None if x is None else x.reshape(-1) for x in (*small, options.alibi_slopes, options.sinks))
+    flat = (None if x is None else x.reshape(-1) for x in (*small, options.alibi_slopes, options.sinks, tree))
     q = problem.q.astype(problem.dot_dtype).reshape(grouped)
     pool = k, v if isinstance(pages.data, tuple) else None
     operands = Operands(schedule.worker_starts, schedule.pieces, q, *pool, table, problem.lengths.key_start_loc, *flat)

@@ -155,6 +155,7 @@ class TritonBackend:
             normalise_q=problem.q.dtype == jnp.bfloat16 and dot_dtype == jnp.float16,
             left=options.window.left,
             right=options.window.right,
+            slack=problem.slack,
             soft_cap=options.soft_cap,
             q_scale_stride=int(options.q_scale is not None and options.q_scale.ndim == 2),
             slope_stride=slopes.shape[1] if slopes is not None and slopes.ndim == 2 else 0,
@@ -178,13 +179,18 @@ class TritonBackend:
                 **_scales(pages),
                 "Slopes": slopes,
                 "Sinks": options.sinks,
+                "Tree": problem.tree and problem.tree.table,
             },
             outputs={
                 **outputs,
                 "Partial": jax.ShapeDtypeStruct((*partials, spec.head_dim), jnp.float32),
                 "PartialLse": jax.ShapeDtypeStruct(partials, jnp.float32),
             },
-            scalars={"table_width": np.int32(0 if table is None else table.shape[1]), **_pool_scalars(pages)},
+            scalars={
+                "table_width": np.int32(0 if table is None else table.shape[1]),
+                "num_tokens": np.int32(problem.lengths.num_tokens),
+                **_pool_scalars(pages),
+            },
             constants={"S": spec},
             num_warps=tile.num_warps,
             num_stages=(tile.num_stages + 1) // 2 if table is None else tile.num_stages,  # see tiles._STAGES

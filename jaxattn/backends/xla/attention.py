@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxattn import indexing
-from jaxattn.backends.problem import Problem, key_range
+from jaxattn.backends.problem import Problem, key_range, widen
 from jaxattn.checks import numpy_rules
 from jaxattn.pool import halves
 from jaxattn.quant import fp8
@@ -61,6 +61,7 @@ def _attend_requests(
     if not problem.options.batch_invariant:
         size = min(size, num_tokens)
     starts, query_lens, key_lens = problem.lengths.spans()
+    contexts = problem.lengths.contexts()
     chosen = (query_lens >= shortest) & (query_lens <= blocking.max_query_len)
     first_block = offsets(jnp.where(chosen, -(-query_lens // size), 0))
 
@@ -69,8 +70,7 @@ def _attend_requests(
         query_len, key_len = query_lens[request], key_lens[request]
         index = (block - first_block[request]) * size + jnp.arange(size, dtype=jnp.int32)
         real = jnp.minimum(index, query_len - 1)  # spare rows repeat the last token, and are dropped below
-        q = problem.q.at[starts[request] + real].get(mode="clip")
-        out, lse = _attend_block(problem, blocking, request, q, key_len - query_len + real, key_len)
+        out, lse = _attend_block(problem, blocking, request, starts[request], real, contexts[request], key_len)
         rows = jnp.where(index < query_len, starts[request] + index, num_tokens)
         return result[0].at[rows].set(out, mode="drop"), result[1].at[rows].set(lse, mode="drop")
 
@@ -78,9 +78,16 @@ def _attend_requests(
 
 
 def _attend_block(
-    problem: Problem, blocking: Blocking, request: jax.Array, q: jax.Array, positions: jax.Array, key_len: jax.Array
+    problem: Problem,
+    blocking: Blocking,
+    request: jax.Array,
+    first_row: jax.Array,
+    tokens: jax.Array,
+    context: jax.Array,
+    key_len: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """Attend from `q`, some tokens of one request, to all the keys that they see."""
+    """Attend from some of one request's new `tokens` to all the keys that they see."""
+    q, positions, tree = problem.q.at[first_row + tokens].get(mode="clip"), context + tokens, problem.tree
     options, pool, window = problem.options, problem.pages.pool, problem.options.window
     size, heads, head_dim = q.shape
     kv_heads, group, dtype = pool.num_kv_heads, problem.group, problem.dot_dtype
@@ -92,6 +99,8 @@ def _attend_block(
     # The query heads that share a KV head become rows of one matrix product.
     q = q.astype(dtype).reshape(size, kv_heads, group, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
     row_positions = jnp.repeat(positions, group)[:, None]
+    if tree:
+        base, row_positions, low, high = jnp.repeat(tree.table[first_row + tokens], group, axis=0).T[..., None]
 
     def per_row(per_head: jax.Array) -> jax.Array:
         return jnp.tile(per_head.reshape(kv_heads, group), (1, size))[..., None]
@@ -100,6 +109,9 @@ def _attend_block(
         k, v = _load(problem, request, start, length)
         keys = start + jnp.arange(length, dtype=jnp.int32)
         distance = keys - row_positions
+        if tree:
+            new_positions = tree.table.at[first_row + keys - context, 1].get(mode="clip")
+            distance = jnp.where(keys < context, keys, new_positions) - row_positions
         scores = _dot("hqd,hkd->hqk", q, k) * scale
         if options.soft_cap is not None:
             scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
@@ -109,7 +121,12 @@ def _attend_block(
             seen = owned = (keys >= begin) & (keys < end)
             if window.left is not None:
                 seen &= distance >= -window.left
-            if window.right is not None:
+            if tree:
+                bit = keys - base
+                seen = jnp.where(
+                    bit < 0, seen, owned & (bit < 64) & (jnp.where(bit < 32, low, high) >> (bit & 31) & 1 == 1)
+                )
+            elif window.right is not None:
                 seen &= distance <= window.right
             scores = jnp.where(seen, scores, -jnp.inf)
             v = jnp.where(owned[:, None], v, 0)  # what lies beyond may be NaN, which a zero weight would not hide
@@ -122,8 +139,9 @@ def _attend_block(
     run = _run_length(pool.page_size)
     unit = _EDGE_KEYS // run * run
     units_per_step = blocking.keys // _EDGE_KEYS
-    begin, end = key_range(window, positions[0], positions[-1], key_len)
-    shared_begin, shared_end = key_range(window, positions[-1], positions[0], key_len)
+    lowest, highest = widen(positions[0], positions[-1], problem.slack, context)
+    begin, end = key_range(window, lowest, highest, key_len)
+    shared_begin, shared_end = key_range(window, highest, lowest - 1 if tree else lowest, key_len)
     first, stop, inner = begin // unit, -(-end // unit), -(-shared_begin // unit)
     steps = jnp.maximum(shared_end // unit - inner, 0) // units_per_step
     skipped = steps * units_per_step

@@ -10,7 +10,7 @@ import pytest
 
 import jaxattn as ja
 from jaxattn import offline
-from jaxattn.offline.workloads import GPU_WORKLOADS
+from jaxattn.offline.workloads import CASCADE, GPU_WORKLOADS, TREES
 from tests.cases import BF16, E5M2, F16, F32
 
 pytestmark = pytest.mark.machine_code
@@ -59,6 +59,14 @@ def test_unusual_shapes_with_every_option_compile_and_fit(layout, kv_axis, chang
     assert mosaic_kernels(
         offline.report(lambda *x: ja.paged_attention(*x[:3], layer=x[3], **options), q, cache, batch, 1)
     )
+
+
+@pytest.mark.parametrize("workload", [CASCADE, TREES["large tree"]], ids=["cascade", "tree"])
+@pytest.mark.parametrize("kernels", ["triton", "mosaic"])
+def test_cascade_and_trees_compile_without_spills_or_copies(workload, kernels):
+    report = offline.report(functools.partial(workload.step, backend=kernels), *workload.shapes(), donate_argnums=1)
+    assert [(kernel.spill_bytes, kernel.warnings) for kernel in report.kernels] == [(0, ())] * len(report.kernels)
+    assert report.temp_bytes < min(report.aliased_bytes, 2**25) and report.uncaptured == ()
 
 
 def test_unpaged_keys_are_read_in_place_inside_a_scan():

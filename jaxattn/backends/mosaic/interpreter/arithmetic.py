@@ -54,6 +54,7 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "gt": np.greater,
     "ge": np.greater_equal,
     "layout_cast": lambda x: x,
+    "reshard": lambda x: x,
 }
 
 ARITHMETIC: dict[str, Callable[..., Any]] = {name: _plain(ufunc) for name, ufunc in _UFUNCS.items()} | {

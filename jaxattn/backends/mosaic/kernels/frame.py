@@ -5,6 +5,7 @@ as few as 8 columns, so keys fill the rows and no work goes to the 56 that queri
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -47,6 +48,12 @@ class Frame:
         """As a sum. In prefill one term is a constant and the other takes two registers; the whole would take 32."""
         keys = plgpu.broadcasted_iota(jnp.int32, self.shape(self.tile.keys), self.axis, layout=_WGMMA)
         return keys & -8, keys & 7
+
+    def per_key(self, compute: Callable[[jax.Array, Any], jax.Array]) -> jax.Array:
+        """A matrix from `compute(key numbers, their layout)`."""
+        layout, keys = _WGMMA.reduce(1 - self.axis), self.tile.keys
+        values = compute(plgpu.broadcasted_iota(jnp.int32, (keys,), 0, layout=layout), layout)
+        return plgpu.layout_cast(lax.broadcast_in_dim(values, self.shape(keys), [self.axis]), _WGMMA)
 
     def spread(self, per_row: jax.Array, n: int) -> jax.Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(per_row, self.shape(n), [1 - self.axis]), _WGMMA)

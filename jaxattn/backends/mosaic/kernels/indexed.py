@@ -32,7 +32,9 @@ def emit_gather(_: Any, ref: ir.Value, index: mgpu.FragmentedArray) -> mgpu.Frag
     for place, register in np.ndenumerate(index.registers):
         values = [memref.load(ref, [arith.index_cast(ir.IndexType.get(), at)]) for at in _elements(register)]
         registers[place] = vector.from_elements(ir.VectorType.get((len(values),), element), values)
-    return mgpu.FragmentedArray(_registers=registers, _layout=index.layout, _is_signed=None)
+    return mgpu.FragmentedArray(
+        _registers=registers, _layout=index.layout, _is_signed=isinstance(element, ir.IntegerType) or None
+    )
 
 
 def emit_scatter(_: Any, ref: ir.Value, index: mgpu.FragmentedArray, values: mgpu.FragmentedArray) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +52,7 @@ class Softmax:
     scales: Scales
     slab: Work
     slopes: jax.Array | None
+    tree: Ref | None
     shared_begin: jax.Array  # every row sees the keys from here to `shared_end`, so those need no mask
     shared_end: jax.Array
 
@@ -60,8 +61,10 @@ class Softmax:
         begin, end, (left, right) = slab.key_begin, slab.key_end, dataclasses.astuple(spec.window)
         if left is not None:
             last = work.quotient(slab.first_row + spec.slab_rows - 1, spec.group) + slab.position_offset
-            begin = _first_key(last, left, begin)
-        if right is not None:
+            begin = _first_key(last + spec.slack, left, begin)
+        if operands.tree is not None:
+            end = jnp.minimum(end, operands.tree[_node(operands.tree, work.quotient(slab.first_row, spec.group))])
+        elif right is not None:
             end = _stop_key(work.quotient(slab.first_row, spec.group) + slab.position_offset, right, end)
         if scales.sign is not None:
             end = jnp.where(scales.sign > 0, end, jnp.int32(0))
@@ -73,7 +76,7 @@ class Softmax:
             heads = spec.group * spec.pool.num_kv_heads
             first = slab.request * heads if operands.slopes.size > heads else 0
             slopes = gather(operands.slopes, first + query_heads(spec, slab), Frame(spec.tile).row_layout) * LOG2_E
-        return cls(spec, scales, slab, slopes, begin, end)
+        return cls(spec, scales, slab, slopes, operands.tree, begin, end)
 
     @property
     def frame(self) -> Frame:
@@ -92,6 +95,8 @@ class Softmax:
         if self.slopes is not None:
             coarse, fine = frame.key_numbers()
             here = frame.spread(self._positions() - start, keys) - fine
+            if self.tree is not None:
+                here, coarse = here + fine, frame.per_key(functools.partial(self._key_positions, start))
             distance = jnp.abs(here.astype(jnp.float32) - coarse.astype(jnp.float32))
             scores, scale = scores * scale - frame.spread(self.slopes, keys) * distance, 1.0
         at_edge = self.shared_end - start < keys
@@ -104,18 +109,41 @@ class Softmax:
         return State(top, state.total * decay + weights.sum(axis=frame.axis)), weights, decay
 
     def _positions(self) -> jax.Array:
-        rows = self.slab.first_row + self.frame.row_numbers()
-        return work.quotient(rows, self.spec.group) + self.slab.position_offset
+        return self._tokens() + self.slab.position_offset if self.tree is None else self._of_nodes(1)
+
+    def _tokens(self) -> jax.Array:
+        return work.quotient(self.slab.first_row + self.frame.row_numbers(), self.spec.group)
+
+    def _of_nodes(self, column: int) -> jax.Array:
+        return gather(self.tree, _node(self.tree, self._tokens()) + column, self.frame.row_layout)
+
+    def _key_positions(self, start: jax.Array, numbers: jax.Array, layout: Any) -> jax.Array:
+        """Less `start`. A tree's new tokens have positions of their own."""
+        assert self.tree is not None
+        base = self.tree[_node(self.tree, work.quotient(self.slab.first_row, self.spec.group))]
+        tokens = jnp.maximum(numbers + (start - self.slab.position_offset), 0)
+        return jnp.where(
+            numbers < base - start, numbers, gather(self.tree, _node(self.tree, tokens) + 1, layout) - start
+        )
 
     def _mask(self, start: jax.Array, scores: jax.Array) -> jax.Array:
         frame, slab, window, count = self.frame, self.slab, self.spec.window, self.spec.tile.keys
         (coarse, fine), positions = frame.key_numbers(), self._positions()
-        if window.right is None:
+        if window.right is None or self.tree is not None:
             visible = coarse < slab.key_end - start - fine
         else:
             visible = coarse < frame.spread(_stop_key(positions, window.right, slab.key_end) - start, count) - fine
+        reached = None
         if window.left is not None:
-            visible &= coarse >= frame.spread(_first_key(positions, window.left, slab.key_begin) - start, count) - fine
+            reached = coarse >= frame.spread(_first_key(positions, window.left, slab.key_begin) - start, count) - fine
+        if self.tree is not None:
+            # The bits have the window in them already.
+            base, low, high = (frame.spread(self._of_nodes(column), count) for column in (0, 2, 3))
+            bit = coarse + (fine + start - base)
+            chosen = (bit >= 0) & (bit < 64) & (jnp.where(bit < 32, low, high) >> (bit & 31) & 1 == 1)
+            visible &= chosen | (bit < 0 if reached is None else (bit < 0) & reached)
+        elif reached is not None:
+            visible &= reached
         return jnp.where(visible, scores if self.scales.sign is None else scores * self.scales.sign, -jnp.inf)
 
 
@@ -139,6 +167,11 @@ def clear_strays(spec: Spec, piece: Work, start: jax.Array, values: list[Ref], *
     for edge in (begin, end) if may_begin and spec.window.left is not None else (end,):
         inside = edge.astype(jnp.uint32) < spec.tile.keys
         pl.when(inside & (work.remainder(edge, spec.box_keys) != 0))(functools.partial(clear, edge))
+
+
+def _node(tree: Ref, token: jax.Array) -> jax.Array:
+    """Where a token's row of the tree starts. A slab's spare rows may lie past the last token."""
+    return jnp.minimum(token, tree.size // 4 - 1) * 4
 
 
 def _first_key(position: jax.Array, left: int, begin: jax.Array) -> jax.Array:

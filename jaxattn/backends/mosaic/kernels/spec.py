@@ -23,6 +23,7 @@ class Spec:
     q_dtype: np.dtype
     out_dtype: np.dtype
     window: Window
+    slack: int  # Problem.slack
     soft_cap: float | None
 
     @property
@@ -61,6 +62,7 @@ class Operands(NamedTuple):
     v_scale: Ref
     slopes: Ref | None  # [Hq] or [B * Hq]
     sinks: Ref | None  # [Hq]
+    tree: Ref | None  # Tree.table, flattened
 
 
 class Results(NamedTuple):

@@ -31,11 +31,13 @@ def attention_kernel(
     VScale: tl.tensor,
     Slopes: tl.tensor,  # [Hq], [B, Hq] or None
     Sinks: tl.tensor,  # [Hq], or None
+    Tree: tl.tensor,  # Tree.table, or None
     Out: tl.tensor,  # [T, Hq, D]
     Lse: tl.tensor,  # [T, Hq], or None
     Partial: tl.tensor,  # [partials, tile_rows, D]
     PartialLse: tl.tensor,  # [partials, tile_rows]
     table_width: tl.tensor,
+    num_tokens: tl.tensor,
     num_layers: tl.tensor,
     num_pages: tl.tensor,
     layer_pages: tl.tensor,  # pages of K and V from one layer to the next
@@ -71,17 +73,22 @@ def attention_kernel(
             piece_scale *= tl.load(QScale + (request * S.kv_heads + kv_head) * S.q_scale_stride)
         q, row_scale = _prepare_queries(q, piece_scale, S)
         positions = (first_row + tile) // S.group + offset
+        if Tree is not None:
+            nodes = Tree + tl.minimum((first_row + tile) // S.group, num_tokens - 1).to(tl.int64) * 4
+            positions, first_base = tl.load(nodes + 1), tl.load(Tree + (first_row // S.group).to(tl.int64) * 4)
         if Slopes is not None:
             slopes = tl.load(Slopes + request * S.slope_stride + head) * LOG2_E
 
         # Every row sees the keys from shared_begin to shared_end, so blocks between them need no mask.
         shared_begin, shared_end = begin, end
         if S.left is not None:
-            last = (first_row + num_rows - 1) // S.group + offset
+            last = (first_row + num_rows - 1) // S.group + offset + S.slack
             shared_begin = tl.maximum(begin, tl.maximum(last, S.left) - S.left)
         if S.right is not None:
             first = first_row // S.group + offset
             shared_end = first + 1 + tl.minimum(S.right, end - 1 - first)
+        if Tree is not None:
+            shared_end = tl.minimum(first_base, end)
         shared_end = tl.where(sign > 0, shared_end, 0)
 
         if Table is not None:
@@ -108,11 +115,20 @@ def attention_kernel(
                 scores = _tanh(scores * (scale / (S.soft_cap * LOG2_E))[:, None], S)
                 scale = tl.full([S.tile_rows], S.soft_cap * LOG2_E, tl.float32)
             if Slopes is not None:
-                distance = tl.abs((positions - start).to(tl.float32)[:, None] - tl.arange(0, S.block_keys)[None, :])
+                places = tl.arange(0, S.block_keys)
+                if Tree is not None:  # a new token has a position of its own
+                    keys = start + places
+                    is_new = (keys >= first_base) & (keys < end)
+                    places = tl.load(Tree + (keys - offset).to(tl.int64) * 4 + 1, mask=is_new, other=keys) - start
+                distance = tl.abs((positions - start).to(tl.float32)[:, None] - places[None, :])
                 scores = scores * scale[:, None] - slopes[:, None] * distance
                 scale = tl.full([S.tile_rows], 1.0, tl.float32)
             if (start < shared_begin) | (start + S.block_keys > shared_end):
-                scores = tl.where(_visible(positions, start, begin, end, S), scores * sign, float("-inf"))
+                if Tree is not None:
+                    visible = _visible_in_tree(nodes, positions, start, begin, end, S)
+                else:
+                    visible = _visible(positions, start, begin, end, S)
+                scores = tl.where(visible, scores * sign, float("-inf"))
 
             new_top = tl.maximum(top, tl.max(scores, 1) * scale)
             weights, decay = tl.exp2(scores * scale[:, None] - new_top[:, None]), tl.exp2(top - new_top)
@@ -196,6 +212,19 @@ def _visible(positions: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.t
         first = tl.maximum(begin, tl.maximum(positions, S.left) - S.left)
         visible &= keys >= first[:, None]
     return visible
+
+
+@triton.jit
+def _visible_in_tree(
+    nodes: tl.tensor, positions: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    keys = start + tl.arange(0, S.block_keys)[None, :]
+    bit = keys - tl.load(nodes)[:, None]
+    word = tl.where(bit < 32, tl.load(nodes + 2)[:, None], tl.load(nodes + 3)[:, None])
+    earlier = bit < 0
+    if S.left is not None:
+        earlier &= keys >= (tl.maximum(positions, S.left) - S.left)[:, None]
+    return (keys >= begin) & (keys < end) & (earlier | (bit >= 0) & (bit < 64) & ((word >> (bit & 31)) & 1 == 1))
 
 
 @triton.jit

@@ -30,6 +30,7 @@ class AttentionSpec(PoolSpec):
     normalise_q: bool  # q's dtype has more range than dot_dtype
     left: int | None
     right: int | None
+    slack: int  # Problem.slack
     soft_cap: float | None
     q_scale_stride: int  # 1 for a scale per request and KV head, else 0
     slope_stride: int  # Hq for slopes per request, else 0

@@ -1,0 +1,192 @@
+"""Each way of dividing a cache, on 8 simulated devices, against float64 and against one device."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxattn as ja
+from jaxattn import offline
+from tests.cases import BF16, E4M3, Case, bits, least_dim
+from tests.trees import path_by_path, random_trees
+
+LENGTHS = [(1, 300), (5, 70), (0, 0), (9, 9)] * 2
+SCHEMES = {  # the mesh's shape, and what its axes divide
+    "heads": ((8,), {"heads": "a"}),
+    "requests": ((8,), {"requests": "a"}),
+    "context": ((8,), {"context": "a"}),
+    "all three": ((2, 2, 2), {"heads": "a", "requests": "b", "context": "c"}),
+}
+
+
+def make_sharding(scheme, devices=None, kind=AxisType.Auto):
+    shape, axes = SCHEMES[scheme]
+    mesh = Mesh(
+        np.reshape(devices or jax.devices(), shape), tuple("abc"[: len(shape)]), axis_types=(kind,) * len(shape)
+    )
+    return ja.CacheSharding(mesh, **axes)
+
+
+def lay_out(case, sharding):
+    """Batches of the whole requests and of their new tokens, and the rows that the case's tokens have in each."""
+    shares, parts, rng = sharding.size(sharding.requests), sharding.size(sharding.context), np.random.default_rng(0)
+    free = [list(part * 56 + rng.permutation(56)) for part in range(parts) for _ in range(shares)]
+    table = np.zeros_like(case.table)
+    for request, (_, length) in enumerate(case.lengths):
+        for column in range(count := -(-length // 16)):  # runs of pages, which start on any device
+            part = (request + column * parts // count) % parts
+            table[request, column] = free[part * shares + request * shares // len(table)].pop()
+    results = []
+    for counts in np.array(case.lengths).T[::-1]:
+        each = list(zip(*(np.split(x, shares) for x in (counts, np.array(case.lengths)[:, 1], table)), strict=True))
+        size = max(own.sum() for own, _, _ in each) + 1
+        results.append(ja.Batch.stack([ja.Batch.from_lengths(*x) for x in each], size, parts * 56))
+        results.append((np.concatenate([d * size + np.arange(x[0].sum()) for d, x in enumerate(each)]), shares * size))
+    return results
+
+
+def spread(x, rows):
+    result = np.zeros((rows[1], *x.shape[1:]), x.dtype)
+    result[rows[0]] = x
+    return result
+
+
+@pytest.mark.parametrize(
+    ("kernels", "scheme"),
+    [
+        *itertools.product(["xla", "triton-interpret"], SCHEMES),
+        pytest.param("mosaic-interpret", "all three", marks=pytest.mark.mosaic),
+    ],
+)
+def test_writing_and_attending(kernels, scheme):
+    fp8, kind = scheme == "all three", AxisType.Explicit if scheme in ("all three", "heads") else AxisType.Auto
+    case = Case(LENGTHS, dim=least_dim(kernels, 16), kv_dtype=E4M3 if fp8 else BF16)
+    sharding, layout = make_sharding(scheme, kind=kind), "HND" if fp8 else "NHD"
+    whole, key_rows, batch, rows = lay_out(case, sharding)
+    k, v = (spread(np.concatenate([request[i] for request in case.requests]).astype(BF16), key_rows) for i in (1, 2))
+    mask, paths = random_trees(case, 5)
+    options = {"sinks": np.arange(8.0), "alibi_slopes": np.linspace(0, 0.02, 8), "sliding_window": 200}
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(cache, q, k, v, whole, batch, mask):
+        cache = cache.write(k, v, whole.slots(len(k), 16), layer=1, backend=kernels)
+        return cache, ja.paged_attention(
+            q, cache, batch, layer=1, tree_mask=mask, return_lse=True, backend=kernels, **options
+        )
+
+    sizes = 56 * sharding.size(sharding.pages), 16, 2, case.dim
+    cache = ja.KVCache.zeros(*sizes, dtype=case.kv_dtype, layout=layout, num_layers=2, sharding=sharding)
+    assert cache.data.addressable_shards[0].data.size * 8 == cache.data.size and cache.num_kv_heads == 2
+    batch.validate(cache, num_tokens=rows[1])
+    after, result = step(cache, spread(case.q, rows), k, v, whole, batch, spread(mask, rows))
+    assert after.data.sharding.is_equivalent_to(NamedSharding(sharding.mesh, sharding.spec(after._pool)), 6)
+    case.compare([np.asarray(x)[rows[0]] for x in result], path_by_path(case, paths, **options))
+
+
+@pytest.mark.parametrize("scheme", ["heads", "all three"])
+def test_reading_copying_swapping_and_keeping_a_path_are_as_on_one_device(scheme):
+    slots, new = np.array([0, 5, 6, 7, 18, 20, 30, 31]), np.random.default_rng(0).standard_normal((8, 2, 16), "f4")
+    results = []
+    for sharding in None, make_sharding(scheme, kind=AxisType.Explicit if scheme == "heads" else AxisType.Auto):
+        cache = ja.KVCache.zeros(8, 4, 2, 16, kv_axis=None, sharding=sharding).write(new, -new, slots)
+        cache = ja.keep_path(cache.copy_pages([[1, 6]]), ja.Batch([0, 4], [8], [[0, 1]]), [[1, 3]])
+        host = ja.swap_pages(cache, ja.KVCache.zeros(2, 4, 2, 16, layout="HND"), [[7, 1]])
+        results.append(bits(ja.swap_pages(host, cache, [[1, 2]]).read(np.arange(32))))
+    assert results[0] == results[1]
+
+
+def test_what_would_gather_or_miss_the_cache_is_refused():
+    sharding, zeros = make_sharding("requests"), functools.partial(ja.KVCache.zeros, 16, 8, 8, 16)
+    named = functools.partial(NamedSharding, sharding.mesh)
+    cache, q = zeros(sharding=sharding), np.zeros((8, 8, 16), BF16)
+    interleaved = ja.Batch([0, 8], [24], [[0, 2, 1]])
+    moved = dataclasses.replace(zeros(), data=jax.device_put(zeros().data, named(P(None, None, None, "a"))))
+    for message, call in [
+        ("a sharding of token would gather", lambda: zeros(sharding=named(P(None, None, "a")))),
+        (
+            "a sharding of dim would gather",
+            lambda: ja.KVCache.wrap(jax.device_put(zeros().data, named(P(*[None] * 4, "a")))),
+        ),
+        ("by requests or by context", lambda: zeros(sharding=named(P("a")))),
+        ("3 KV heads on 8 devices", lambda: ja.KVCache.zeros(8, 4, 3, 16, sharding=make_sharding("heads"))),
+        ("divided after it was made", lambda: moved.read([0])),
+        ("request 1 belongs to pool 1", lambda: ja.paged_attention(q, cache, ja.Batch(range(9), [1] * 8, [[0]] * 8))),
+        ("must be consecutive", lambda: ja.paged_attention(q, zeros(sharding=make_sharding("context")), interleaved)),
+        (r"slots\[1\] is 1", lambda: cache.write(q, q, np.arange(8))),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert ja.KVCache.wrap(moved.data).sharding == make_sharding("heads")
+
+
+WORKER = """
+import sys, jax, numpy as np, jaxattn as ja
+from tests import reference
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+mesh = jax.sharding.Mesh(np.array(jax.devices()), ("processes",))
+cache = ja.KVCache.zeros(4, 4, 1, 16, dtype="f4", sharding=ja.CacheSharding(mesh, context="processes"))
+q, k, v = np.random.default_rng(0).standard_normal((3, 11, 1, 16), "f4")
+
+@jax.jit
+def step(cache):
+    batch = ja.Batch([0, 11], [11], [[3, 0, 1]])
+    return ja.paged_attention(q, cache.write(k, v, batch.slots(11, 4)), batch, sinks=[1.0])
+
+assert len(jax.devices()) == 2 and len(cache.data.addressable_shards) == 1
+print(np.abs(np.asarray(step(cache).addressable_data(0)) - reference.attention(q, k, v, sinks=np.ones(1))[0]).max())
+"""
+
+
+def test_two_processes_share_one_context():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    environment |= {"XLA_FLAGS": "", "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
+    start = functools.partial(subprocess.Popen, env=environment, stdout=subprocess.PIPE, text=True)
+    workers = [start([sys.executable, "-c", WORKER, address, str(rank)]) for rank in range(2)]
+    try:
+        assert all(float(worker.communicate(timeout=200)[0].split()[-1]) < 1e-5 for worker in workers)
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
+@pytest.mark.machine_code
+@pytest.mark.parametrize("kernels", ["triton", "mosaic"])
+@pytest.mark.parametrize("scheme", ["heads", "requests", "context"])
+def test_on_8_h100s_only_outputs_and_lses_travel(scheme, kernels):
+    sharding = make_sharding(
+        scheme, offline.describe_gpus(8), AxisType.Explicit if scheme == "context" else AxisType.Auto
+    )
+    cache = jax.eval_shape(lambda: ja.KVCache.zeros(2**17, 16, 4, 128, sharding=sharding))
+    rows = functools.partial(jax.ShapeDtypeStruct, dtype=BF16)
+    q = rows((64, 32, 128), sharding=NamedSharding(sharding.mesh, P(sharding.requests, sharding.heads)))
+    k = rows((64, 4, 128), sharding=NamedSharding(sharding.mesh, P(sharding.requests)))
+
+    def step(cache, batch, q, k):
+        cache = cache.write(k, k, batch.slots(64, 16), backend=kernels)
+        return cache, ja.paged_attention(q, cache, batch, sinks=np.ones(32), backend=kernels)
+
+    report = offline.report(
+        step, cache, ja.Batch.from_lengths([], [], [], max_requests=64, max_pages=256), q, k, donate_argnums=0
+    )
+    assert report.aliased_bytes >= cache.data.size * 2 // 8 and report.temp_bytes < 2**24
+    assert not any(kernel.spill_bytes for kernel in report.kernels)
+    collectives = re.findall(r"= (.*?) (all-\w+|reduce-scatter|collective-\w+|send)(?:-start)?\(", report.hlo)
+    sizes = {
+        int(np.prod([int(n) for n in shape.split(",")]))
+        for found, _ in collectives
+        for shape in re.findall(r"\[([\d,]+)\]", found)
+    }
+    lses, outputs = 64 * 32, 64 * 32 * 128  # XLA may join the two sums into one
+    assert sizes <= {lses, outputs, outputs + lses} and bool(sizes) == (scheme == "context")
