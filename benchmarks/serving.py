@@ -49,7 +49,7 @@ def main() -> int:
         tokens["jaxattn"] = [request.generated for request in requests]
 
     def run_theirs() -> None:
-        ids = theirs.generate(**padded, do_sample=False, max_new_tokens=NEW_TOKENS)  # type: ignore[misc]
+        ids = theirs.generate(**padded, do_sample=False, max_new_tokens=NEW_TOKENS)
         tokens["transformers"] = ids[:, -NEW_TOKENS:].tolist()
 
     seconds = interleaved({"jaxattn": run_ours, "transformers": run_theirs}, rounds)

@@ -1,6 +1,7 @@
 """Paged-KV attention for LLM serving, inside `jax.jit`."""
 
 from jaxattn import driverless as _driverless
+from jaxattn import quant
 from jaxattn.attention import explain, paged_attention, varlen_attention
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache, swap_pages
@@ -18,6 +19,7 @@ __all__ = [
     "keep_path",
     "merge_states",
     "paged_attention",
+    "quant",
     "swap_pages",
     "varlen_attention",
 ]

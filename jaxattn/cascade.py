@@ -48,7 +48,7 @@ def cascade_attention(q: ArrayLike, cache: KVCache, batch: Batch, group_start_lo
     prefixes, suffixes = hoisted(lambda inputs: _split(*inputs, cache.page_size), (batch, groups))
     # Without a window or ALiBi, positions within a tree change nothing. A sink belongs to the suffix alone.
     options = options | {"out_dtype": jnp.float32, "return_lse": True, "tree_positions": None}
-    unmasked = options | {"causal": False, "window": None, "sinks": None, "tree_mask": None}
+    unmasked: dict[str, Any] = options | {"causal": False, "window": None, "sinks": None, "tree_mask": None}
     states = paged_attention(q, cache, prefixes, **unmasked), paged_attention(q, cache, suffixes, **options)
     out, lse = merge_states(*states[0], *states[1])
     return (out.astype(parsed.out_dtype), lse) if parsed.return_lse else out.astype(parsed.out_dtype)

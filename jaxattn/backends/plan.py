@@ -41,8 +41,8 @@ def row_ranges(problem: Problem, rows: int) -> list[tuple[int, int]]:
 
 def make_job(problem: Problem, rows: tuple[int, int], tile_rows: int, block_keys: int, workers: int) -> Job:
     options, kv_heads = problem.options, problem.pages.pool.num_kv_heads
-    masks = options.window, options.batch_invariant, problem.slack
-    return Job(*rows, tile_rows, block_keys, workers, problem.group, kv_heads, *masks)
+    sizes = *rows, tile_rows, block_keys, workers, problem.group, kv_heads
+    return Job(*sizes, window=options.window, batch_invariant=options.batch_invariant, slack=problem.slack)
 
 
 def make_plan(problem: Problem, jobs: Iterable[Job]) -> Plan:

@@ -148,7 +148,8 @@ def flash_attn_with_kvcache(
         if not checks.is_traced(appended):
             appended.validate(cache)
         slots = appended.slots(requests * k.shape[1], cache.page_size)
-        k_cache, v_cache = store(cache, *(x.reshape(-1, *x.shape[2:]) for x in (k, v)), slots, k_cache)
+        k, v = (x.reshape(-1, *x.shape[2:]) for x in (k, v))
+        k_cache, v_cache = store(cache, k, v, slots, k_cache)
     flat = q.reshape(-1, *head)
     options = {"softmax_scale": softmax_scale, "causal": causal, "window_size": window_size, "softcap": softcap}
     options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale, "fa_version": fa_version}

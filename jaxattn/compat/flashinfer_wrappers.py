@@ -267,8 +267,9 @@ class BatchDecodeWithPagedKVCacheWrapper(_Wrapper):
         if len(deprecated_positional_args) > len(names):
             raise TypeError(f"plan takes at most {len(names)} positional arguments after page_size")
         named = dict(zip(names, deprecated_positional_args, strict=False))
-        sizes = num_qo_heads, num_kv_heads, head_dim, page_size
-        return self._plan_impl(indptr, indices, last_page_len, *sizes, **named, **kwargs)
+        return self._plan_impl(
+            indptr, indices, last_page_len, num_qo_heads, num_kv_heads, head_dim, page_size, **named, **kwargs
+        )
 
     @only_defaults(
         "window_right rope_scale rope_theta non_blocking block_tables seq_lens fixed_split_size disable_split_kv "

@@ -192,6 +192,7 @@ class Engine:
         table = np.zeros((bucket.requests, bucket.pages), np.int32)
         drafts = np.zeros((len(self._rows.seed), self._settings.speculate), np.int32)
         for b, (request, lease, num_tokens, proposed) in enumerate(work):
+            assert request.row is not None
             mapping[b], counts[:, b + 1] = request.row, (num_tokens, len(proposed) + 1)
             table[b, : len(lease.pages)], drafts[request.row, : len(proposed)] = lease.pages, proposed
         arrays: list[Any] = [mapping, *counts.cumsum(axis=1, dtype=np.int32), table, drafts]

@@ -115,7 +115,7 @@ class Attention:
                 cache = cache.write(new[0], new[1], slots, layer=layer, backend=self.backend)
             attention = functools.partial(paged_attention, cache=cache, batch=batch, layer=layer)
         else:
-            starts = {"query_start_loc": batch.query_start_loc, "key_start_loc": writer.query_start_loc}
+            starts: dict[str, Any] = {"query_start_loc": batch.query_start_loc, "key_start_loc": writer.query_start_loc}
             attention = functools.partial(varlen_attention, **_as_stored(cache, layer, *new), **starts)
         return cache, descales.attend(attention, queries, batch.query_start_loc, **options).reshape(jnp.shape(q))
 

@@ -102,7 +102,7 @@ class Step:
             raise ValueError("encoder_pages and encoded need encoder_lens")
         bucket = _fit(buckets, needed)
 
-        def padded(table: Indices | None) -> Self:
+        def padded(table: Indices | None) -> Any:
             batch = _batch(queries, lengths, table, bucket.requests, bucket.pages)
             return cls.from_batch(batch, bucket.tokens, page_size)
 

@@ -179,7 +179,7 @@ class TritonBackend:
                 **_scales(pages),
                 "Slopes": slopes,
                 "Sinks": options.sinks,
-                "Tree": problem.tree and problem.tree.table,
+                "Tree": problem.tree.table if problem.tree else None,
             },
             outputs={
                 **outputs,
