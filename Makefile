@@ -9,6 +9,10 @@ comma := ,
 # Trust the system's certificates, as pip does.
 export UV_SYSTEM_CERTS ?= 1
 
+# uv installs no bytecode, and without it every process spends seconds compiling Torch and JAX. Keep it out of the tree.
+unexport PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
+
 .PHONY: setup demo test test-mosaic test-gpu-code lint test-floor test-install dry-run bench peer clean
 
 setup: $(VENV)/.flashinfer

@@ -77,7 +77,7 @@ def bridging(rounds: int) -> bool:
     print("\nthe bridge, in bfloat16")
     workload = CPU_WORKLOADS["decode"]
     q, cache, batch = workload.arguments()
-    tensors = [bridge.to_torch(x) for x in (q, cache.data, *jax.tree.leaves(batch))]
+    tensors = [bridge.to_torch(x) for x in jax.tree.leaves((q, cache.data, batch))]
     calls = {"jax": ours(workload, q, cache, batch), "torch": lambda: bridge.paged_attention(*tensors, backend="xla")}
     check_agreement(calls["jax"](), calls["torch"]())
     seconds = interleaved(calls, 20 * rounds)  # the difference is small, and the calls are short

@@ -1,5 +1,6 @@
 """Single arrays between the frameworks: the same memory, or an error."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,12 +9,13 @@ import jax
 import numpy as np
 import torch
 
-from jaxattn.bridge import streams
+from jaxattn.bridge import private, streams
 from jaxattn.torch_common import dtypes, values
 
 # Bytes. XLA needs the first of any array, and the Mosaic GPU kernels the second.
 _ALIGNMENT = {"cpu": 64, "cuda": 16}
 KERNEL_ALIGNMENT = {"cpu": 64, "cuda": 256}
+_QUICKER_TO_COPY = 2**16  # bytes on the host, below which an import costs more than a look at the values
 
 # What this module has lent or borrowed, so that taking such memory over can be refused before it does harm.
 _imports: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
@@ -58,8 +60,9 @@ def to_torch(array: jax.Array) -> torch.Tensor:
 def call_jax(fn: Callable[..., Any], device: torch.device, *args: Any) -> Any:
     """Run the jitted `fn` on `device`, with Torch tensors in and out. This is how a Torch operator calls JAX.
 
-    `args` are pytrees. A tensor among them is copied only if its strides, address or device demand it; other leaves
-    pass as they are. When this returns, Torch may use the results and overwrite the inputs, on its current stream.
+    `args` are pytrees. A tensor among them is copied only if it is tiny, or if its strides, address or device demand
+    it; other leaves pass as they are. Afterwards Torch may use the results and overwrite the inputs, on its current
+    stream.
     """
     target = jax_device(device)
     streams.refuse_capture(device)
@@ -70,14 +73,21 @@ def call_jax(fn: Callable[..., Any], device: torch.device, *args: Any) -> Any:
     return jax.tree.map(lambda out: _lend(out, device), outs)
 
 
-def _argument(tensor: torch.Tensor, device: torch.device) -> jax.Array | np.ndarray:
-    tensor = values.int32("an argument", tensor) if tensor.dtype == torch.int64 else tensor.detach()
-    if not tensor.ndim and tensor.is_cpu and tensor.dtype in (torch.float32, torch.int32):
-        return tensor.numpy().copy()  # several times quicker than DLPack
-    tensor = values.beside(tensor, device)
-    if not tensor.is_contiguous() or tensor.data_ptr() % KERNEL_ALIGNMENT[device.type] or tensor.is_pinned():
+def _argument(tensor: torch.Tensor, device: torch.device) -> jax.Array:
+    tensor = values.int32("an argument", tensor) if tensor.dtype == torch.int64 else tensor
+    if tensor.is_cpu and tensor.nbytes <= _QUICKER_TO_COPY and tensor.dtype in (torch.float32, torch.int32):
+        host = tensor.numpy(force=True)
+        return _resident(host.tobytes(), host.dtype, host.shape, device)
+    tensor = values.beside(tensor.detach(), device)
+    if not tensor.is_contiguous() or tensor.data_ptr() % KERNEL_ALIGNMENT[device.type]:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
     return borrow("an argument", row_major(tensor))
+
+
+@functools.lru_cache(maxsize=256)
+def _resident(content: bytes, dtype: np.dtype, shape: tuple[int, ...], device: torch.device) -> jax.Array:
+    """A model's layers pass the same metadata, and its steps the same scales. Each value is sent once."""
+    return jax.device_put(np.frombuffer(content, dtype).reshape(shape), jax_device(device))
 
 
 def row_major(tensor: torch.Tensor) -> torch.Tensor:
@@ -96,19 +106,21 @@ def borrow(name: str, tensor: torch.Tensor) -> jax.Array:
         raise ValueError(f"{name} is sparse or lazily negated, so its memory does not hold its values; pass a clone")
     if not tensor.numel():
         return jax.device_put(np.empty(tensor.shape, dtype), device)
-    if not tensor.permute(memory_order(tensor)).is_contiguous():
+    if not tensor.is_contiguous() and not tensor.permute(_memory_order(tensor)).is_contiguous():
         raise ValueError(
             f"{name} has gaps or overlaps (shape {tuple(tensor.shape)}, strides {tensor.stride()}), which JAX cannot "
             "view; pass the tensor that it was cut from, or copy it with .contiguous()"
         )
     check_alignment(name, tensor, _ALIGNMENT[tensor.device.type])
-    with streams.current(tensor.device):
+    if tensor.is_cpu:
+        return private.import_from_host(tensor, device)
+    with torch.cuda.device(tensor.device):  # Torch exports only from the current device
         return jax.dlpack.from_dlpack(tensor.detach(), copy=False)
 
 
-def memory_order(tensor: torch.Tensor) -> list[int]:
+def _memory_order(tensor: torch.Tensor) -> list[int]:
     """The axes, from the outermost in memory."""
-    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
 
 
 def check_alignment(name: str, tensor: torch.Tensor, alignment: int) -> None:
@@ -122,14 +134,15 @@ def check_alignment(name: str, tensor: torch.Tensor, alignment: int) -> None:
 def _lend(array: jax.Array, device: torch.device) -> torch.Tensor:
     if not array.size:
         return torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device=device)
+    if device.type == "cpu":
+        return torch.from_dlpack(array.__dlpack__())  # which waits for the array
+    streams.release_retired()
     tensor = torch.from_dlpack(array)
-    if tensor.is_cuda:
-        streams.release_retired()
-        stream = torch.cuda.current_stream(device)
-        weakref.finalize(tensor.untyped_storage(), streams.retire, array, stream).atexit = False
+    weakref.finalize(tensor.untyped_storage(), streams.retire, array, torch.cuda.current_stream(device)).atexit = False
     return tensor
 
 
+@functools.cache
 def jax_device(device: torch.device) -> Any:
     if device.type not in _ALIGNMENT:
         raise ValueError(f"the bridge takes tensors on the CPU or an NVIDIA GPU, got one on {device}")

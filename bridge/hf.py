@@ -157,7 +157,8 @@ class PagedCache(transformers.Cache):
     ) -> torch.Tensor:
         if layer.index == 0:
             self._begin(mask, layer.length)
-        (slots, lens), keywords = self._step, self._keywords | {"layer": layer.index}
+        slots, lens = self._step
+        keywords: dict[str, Any] = {**self._keywords, "layer": layer.index}
         with self.shared.torch() as kv:
             calls.write_kv(kv, _rows(k), _rows(v), slots, **keywords)
             out = calls.paged_attention(q, kv, starts, lens, self.block_table, **keywords, **options)
@@ -219,7 +220,7 @@ def _attention(
 
     order, starts = _pack(mask.queries)
     q = _rows(query)[order]
-    options = {"scale": scaling, "sliding_window": mask.sliding_window, "soft_cap": softcap, "sinks": s_aux}
+    options: dict[str, Any] = dict(scale=scaling, sliding_window=mask.sliding_window, soft_cap=softcap, sinks=s_aux)
     if layer:
         out = layer.cache._attend(layer, mask, q, key, value, starts, **options)
     else:

@@ -107,8 +107,9 @@ def _attend(fn: Callable[..., Any], backend: str, options: Options, q: Tensor, *
         return_lse=options.return_lse,
         batch_invariant=options.batch_invariant,
     )
+    no_lse = q.new_empty(0, dtype=torch.float32)
     result = dlpack.call_jax(jitted, q.device, traced, q, *args)
-    return result if options.return_lse else (result, q.new_empty(0, dtype=torch.float32))
+    return result if options.return_lse else (result, no_lse)
 
 
 @functools.lru_cache(maxsize=256)

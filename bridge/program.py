@@ -1,5 +1,6 @@
 """A user's step function, compiled so that it provably updates the cache in place."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,7 +32,7 @@ def join(pools: Sequence[Any], rest: Any) -> Any:
 
 
 def _with_data(cache: KVCache, data: Any) -> KVCache:
-    return KVCache(data, cache.k_scale, cache.v_scale, cache.layout, cache.kv_axis, cache.dtype)
+    return dataclasses.replace(cache, data=data)
 
 
 class _UncheckedError(Exception):

@@ -251,9 +251,9 @@ def _check_caches(tree: Any) -> list[KVCache]:
             raise ValueError("cache has been donated, or taken over by another SharedKVCache; use that one")
         if not pool.size:
             raise ValueError(f"a shared cache needs at least one page, got shape {pool.shape}")
-        if "host" in str(pool.sharding.memory_kind) and pool.device.platform != "cpu":
+        if "host" in str(pool.sharding.memory_kind) and next(iter(pool.devices())).platform != "cpu":
             raise ValueError("cache is in pinned host memory; put it on the GPU, or on the CPU device")
-        if tuple(pool.format.layout.major_to_minor) != tuple(range(pool.ndim)):
+        if tuple(pool.format.layout.major_to_minor) != tuple(range(pool.ndim)):  # type: ignore[attr-defined]
             raise ValueError("cache.data must be row-major in memory; for a Torch tensor, use SharedKVCache.adopt")
     return caches
 

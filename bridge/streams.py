@@ -40,11 +40,6 @@ def warn_if_preallocated(device: Any) -> None:
         )
 
 
-def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Torch exports a tensor only while its device is the current one."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-
-
 def refuse_capture(device: torch.device) -> None:
     if device.type == "cuda":
         with torch.cuda.device(device):
@@ -85,7 +80,7 @@ class Order:
     def current_streams(self) -> list[torch.cuda.Stream]:
         return [] if self._joined is None else [torch.cuda.current_stream(self.device)]
 
-    def before_torch(self, arrays: Sequence[jax.Array], streams: Iterable[torch.cuda.Stream]) -> None:
+    def before_torch(self, arrays: Sequence[Any], streams: Iterable[torch.cuda.Stream]) -> None:
         """Make `streams` wait for the step that defines `arrays`, and for earlier Torch work."""
         if self._joined is None:
             return

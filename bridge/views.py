@@ -59,7 +59,7 @@ def as_stored(storage: Storage) -> tuple[list[torch.Tensor], Pool]:
     pool = pages.pool_of(storage)
     tensors = [x.detach().view(torch.uint8) if pool.quantised else x.detach() for x in storage[:2] if x is not None]
     found = _row_major(tensors, pool)
-    if not found and len(tensors) == 2 and (fused := _fuse(*tensors, pool)) is not None:
+    if not found and len(tensors) == 2 and (fused := _fuse(tensors[0], tensors[1], pool)) is not None:
         found = _row_major([fused], dataclasses.replace(pool, kv_axis=0))
     if not found:
         raise ValueError(
@@ -73,7 +73,9 @@ def as_stored(storage: Storage) -> tuple[list[torch.Tensor], Pool]:
 
 
 def _row_major(tensors: list[torch.Tensor], pool: Pool) -> tuple[list[torch.Tensor], Pool] | None:
-    """The declared layout is tried first, since an axis of size 1 fits several."""
+    """The declared layout comes first, since an axis of size 1 fits several."""
+    if all(tensor.is_contiguous() for tensor in tensors):
+        return list(map(dlpack.row_major, tensors)), pool
     given = pool.axes
     for kv_axis in (None,) if pool.kv_axis is None else (pool.kv_axis, 1 - pool.kv_axis):
         for layout in pool.layout, "NHD" if pool.layout == "HND" else "HND":

@@ -6,7 +6,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from jaxattn.batch import Batch
+from jaxattn.batch import check_offsets
+from jaxattn.pool import Pool
 from jaxattn.torch_common import arguments, dtypes, pages, values
 from jaxattn.torch_common.arguments import Options, Storage
 from jaxattn.torch_common.pages import Pages
@@ -33,8 +34,8 @@ class Problem:
             raise ValueError(f"q's number of heads must be a multiple of the {pool.num_kv_heads} KV heads, got {heads}")
         named = zip(("query_start_loc", "seq_lens", "block_table"), arguments.batch(*batch), strict=True)
         starts, seq_lens, table = (values.int32(name, indices.cpu()).numpy() for name, indices in named)
-        # Built from its leaves, a Batch keeps them in NumPy and so does not start JAX.
-        Batch.tree_unflatten(None, (starts, seq_lens, table)).validate(pool, num_tokens=tokens)  # type: ignore[arg-type]
+        check_offsets("query_start_loc", starts, tokens)
+        _check_pages(seq_lens, table, pool)
         options = pages.checked_options(arguments.options(q, **given), heads, pool.num_kv_heads, len(seq_lens))
         return cls(q, layer, starts, seq_lens, table, options)
 
@@ -58,3 +59,15 @@ class Problem:
         total = torch.logaddexp(lse, sinks)
         share = torch.where(lse.isinf(), 0.0, (lse - total).exp())
         return (out * share[..., None]).to(out.dtype), total
+
+
+def _check_pages(seq_lens: np.ndarray, table: np.ndarray, pool: Pool) -> None:
+    capacity = table.shape[1] * pool.page_size
+    for request in np.flatnonzero((seq_lens < 0) | (seq_lens.astype(np.int64) > capacity))[:1]:
+        raise ValueError(f"request {request}: seq_lens is {seq_lens[request]}, but block_table holds 0 to {capacity}")
+    used = np.arange(table.shape[1]) * pool.page_size < seq_lens[:, None]
+    for request, column in np.argwhere(used & ((table < 0) | (table >= pool.num_pages)))[:1]:
+        raise ValueError(
+            f"request {request}: block_table[{request}, {column}] is {table[request, column]}, "
+            f"but the cache has pages 0 to {pool.num_pages - 1}"
+        )

@@ -191,7 +191,7 @@ class Attention:
             "indices": self._indices(self._table[self._used]),
             "last_page_len": self._indices((self._key_lens - 1) % pool.page_size + 1, on_host=True),
         }
-        plan = {
+        plan: dict[str, Any] = {
             "num_qo_heads": q.shape[1],
             "num_kv_heads": pool.num_kv_heads,
             "page_size": pool.page_size,

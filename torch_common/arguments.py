@@ -34,7 +34,9 @@ def indices(name: str, value: Any, axes: str) -> torch.Tensor:
 def floats(name: str, value: Any) -> torch.Tensor:
     """Numbers become tensors, so that changing one compiles nothing."""
     if isinstance(value, int | float) and not isinstance(value, bool):
-        return torch.ones((), dtype=torch.float32, device="cpu") * value
+        if torch.compiler.is_compiling():  # only arithmetic keeps the number out of the compiled graph
+            return torch.ones((), dtype=torch.float32, device="cpu") * value
+        return torch.from_numpy(np.array(value, np.float32))
     if isinstance(value, list | tuple | np.ndarray | np.generic):
         value = _from_host(name, value)
     if not isinstance(value, torch.Tensor) or value.dtype == torch.bool or value.is_complex():

@@ -1,5 +1,6 @@
 """The number formats, under both frameworks' names."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -13,6 +14,7 @@ QUERIES = (*FLOATS, torch.float8_e4m3fn)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 
+@functools.cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return jnp.dtype(str(dtype).removeprefix("torch."))
 

@@ -1,6 +1,7 @@
 """A cache in Torch tensors: its geometry, and writing to it."""
 
 import dataclasses
+import functools
 from typing import Self
 
 import torch
@@ -10,10 +11,12 @@ from jaxattn.pool import Pool
 from jaxattn.torch_common import dtypes, values
 from jaxattn.torch_common.arguments import Options, Storage
 
+_pool = functools.lru_cache(maxsize=256)(Pool.from_shape)
+
 
 def pool_of(storage: Storage) -> Pool:
     dtype = dtypes.numpy_dtype(storage.first.dtype)
-    return Pool.from_shape(tuple(storage.first.shape), dtype, storage.layout, storage.kv_axis)
+    return _pool(tuple(storage.first.shape), dtype, storage.layout, storage.kv_axis)
 
 
 def scales_of(storage: Storage, pool: Pool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -66,7 +69,8 @@ class Pages:
     def of(cls, storage: Storage) -> Self:
         pool = pool_of(storage)
         check_layer(storage.layer, pool)
-        k, v = storage.first.unbind(pool.axes.index("kv")) if storage.second is None else storage[:2]
+        first, second = storage.first, storage.second
+        k, v = first.unbind(pool.axes.index("kv")) if second is None else (first, second)
         k_scale, v_scale = scales_of(storage, pool)
         if storage.layer is not None:
             layer = int(storage.layer)

@@ -1,8 +1,8 @@
 """Check the values of small tensors. Those on a GPU are read only where skipping that could corrupt an index."""
 
+import math
 from collections.abc import Collection
 
-import numpy as np
 import torch
 
 from jaxattn import checks
@@ -14,7 +14,7 @@ def int32(name: str, indices: torch.Tensor) -> torch.Tensor:
         for extreme in torch.stack(torch.aminmax(indices)).tolist():
             if not checks.INT32_MIN <= extreme <= checks.INT32_MAX:
                 raise ValueError(f"{name} holds {extreme}, which does not fit in int32")
-    return indices.int()
+    return indices if indices.dtype == torch.int32 else indices.int()
 
 
 def floats(
@@ -26,12 +26,14 @@ def floats(
     if tuple(value.shape) not in shapes:
         raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, got {tuple(value.shape)}")
     if value.is_cpu:
-        known = value.numpy()
-        if not (np.isfinite(known) | (logits & (known < 0))).all() or (positive and (known <= 0).any()):
-            raise ValueError(f"{name} must be {'positive and ' * positive}finite in float32, got {known}")
+        for number in value.flatten().tolist() if value.ndim else [value.item()]:
+            if not (math.isfinite(number) or (logits and number < 0)) or (positive and number <= 0):
+                raise ValueError(f"{name} must be {'positive and ' * positive}finite in float32, got {number}")
     return value
 
 
 def beside(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Move a small tensor to `device` without waiting for it. Pinned memory would be read later, so there it waits."""
+    if tensor.device == device:
+        return tensor
     return tensor.to(device, non_blocking=device.type == "cuda" and not tensor.is_pinned())

@@ -64,6 +64,7 @@ def test_empty_arrays():
 def test_private_interfaces():
     tensor = torch.zeros(4)
     view = tensor[1:]
+    assert private.import_from_host(tensor, jax.devices("cpu")[0]).unsafe_buffer_pointer() == tensor.data_ptr()
     private.revoke(tensor.untyped_storage(), "the reason")
     with pytest.raises(RuntimeError, match="the reason"):
         view.sum()

@@ -26,7 +26,10 @@ def layer(q, kv, starts, lens, table, new, slots, scale):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_strided_and_misaligned_inputs(device):
+@pytest.mark.parametrize("tiny", [True, False])
+def test_strided_and_misaligned_inputs(device, tiny, monkeypatch):
+    if not tiny:
+        monkeypatch.setattr(bridge.dlpack, "_QUICKER_TO_COPY", 4)
     q, kv, starts, lens, table = inputs(device)
     fused = torch.cat([q, torch.full_like(q, torch.nan)], dim=1)[:, :4]
     shifted = torch.cat([q.new_zeros(1), q.flatten()])[1:].view(q.shape)
