@@ -190,3 +190,12 @@ def test_on_8_h100s_only_outputs_and_lses_travel(scheme, kernels):
     }
     lses, outputs = 64 * 32, 64 * 32 * 128  # XLA may join the two sums into one
     assert sizes <= {lses, outputs, outputs + lses} and bool(sizes) == (scheme == "context")
+
+
+@pytest.mark.machine_code
+def test_a_mesh_axis_cannot_stand_in_for_one_of_the_kernels_own():
+    sharding = ja.CacheSharding(Mesh(np.reshape(offline.describe_gpus(2), (2, 1)), ("worker", "role")), heads="worker")
+    cache = jax.eval_shape(lambda: ja.KVCache.zeros(8, 16, 2, 64, sharding=sharding))
+    attend = functools.partial(ja.paged_attention, backend="mosaic")
+    report = offline.report(attend, np.zeros((1, 2, 64), BF16), cache, ja.Batch([0, 1], [1], [[0]]))
+    assert "SR_CTAID" in report.kernels[-1].sass and "uses_xla_collective_metadata = true" not in report.hlo

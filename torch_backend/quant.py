@@ -12,6 +12,7 @@ from jaxattn.quant.common import one_of
 from jaxattn.quant.layouts import SCALE_LAYOUTS, buffer_shape
 from jaxattn.torch_backend import entry_points, probes
 from jaxattn.torch_backend.entry_points import EntryPoint
+from jaxattn.torch_common import values
 
 __all__ = [
     "bmm_fp8",
@@ -47,7 +48,7 @@ def nvfp4_quantize(
             f"shape {tuple(a.shape)}. Use jaxattn.bridge.quant."
         )
     found = _nvfp4_quantize(
-        a.contiguous(), _scale("global_scale", global_scale, a), sfLayout=layout, do_shuffle=do_shuffle
+        _dense(a), _scale("global_scale", global_scale, a), sfLayout=layout, do_shuffle=do_shuffle
     )
     return _as_ours(found, 16, scale_layout)
 
@@ -55,7 +56,7 @@ def nvfp4_quantize(
 def mxfp4_quantize(a: Tensor, *, scale_layout: str = "128x4") -> Quantized:
     swizzled = one_of("scale_layout", scale_layout, SCALE_LAYOUTS) != "linear"
     found = entry_points.fp4_quantize(
-        a.contiguous(),
+        _dense(a),
         sf_vec_size=32,
         sf_use_ue8m0=True,
         is_sf_swizzled_layout=swizzled,
@@ -66,7 +67,7 @@ def mxfp4_quantize(a: Tensor, *, scale_layout: str = "128x4") -> Quantized:
 
 def nvfp4_batched_quantize(a: Tensor, global_scale: Scale) -> Quantized:
     """FlashInfer has one global scale for all slices, and only the 128x4 layout."""
-    found = entry_points.nvfp4_batched_quantize(a.contiguous(), _scale("global_scale", global_scale, a))
+    found = entry_points.nvfp4_batched_quantize(_dense(a), _scale("global_scale", global_scale, a))
     return _as_ours(found, 16, "128x4")
 
 
@@ -79,14 +80,14 @@ def silu_and_mul_scaled_nvfp4_experts_quantize(a: Tensor, mask: Tensor, global_s
 
 
 def nvfp4_block_scale_interleave(scales: Tensor) -> Tensor:
-    return entry_points.nvfp4_block_scale_interleave(scales.view(torch.uint8).contiguous()).view(scales.dtype)
+    return entry_points.nvfp4_block_scale_interleave(_dense(scales.view(torch.uint8))).view(scales.dtype)
 
 
 def bmm_fp8(
     A: Tensor, B: Tensor, A_scale: Scale, B_scale: Scale, dtype: torch.dtype = torch.bfloat16, backend: str = "auto"
 ) -> Tensor:
     scales = _scale("A_scale", A_scale, A), _scale("B_scale", B_scale, A)
-    return _bmm_fp8(A.contiguous(), _column_major(B), *scales, dtype, backend=backend)
+    return _bmm_fp8(_dense(A), _column_major(B), *scales, dtype, backend=backend)
 
 
 def scaled_fp8_mm(
@@ -100,9 +101,8 @@ def scaled_fp8_mm(
     for name, x in ("a", a), ("b", b):
         if x.dtype != torch.float8_e4m3fn:
             raise TypeError(f"{name}.dtype must be torch.float8_e4m3fn, got {x.dtype}")
-    out = bmm_fp8(a[None], b[None], _scale("scale_a", scale_a, a), _scale("scale_b", scale_b, a), out_dtype, "cublas")[
-        0
-    ]
+    scales = _scale("scale_a", scale_a, a), _scale("scale_b", scale_b, a)
+    (out,) = bmm_fp8(a[None], b[None], *scales, out_dtype, "cublas")
     return out if bias is None else (out + bias).to(out_dtype)
 
 
@@ -121,7 +121,7 @@ def mm_fp4(
     a_scales = _buffer("a_descale", a_descale, buffer_shape(a.shape[0], blocks, layout))
     b_scales = _buffer("b_descale", b_descale.t(), buffer_shape(b.shape[1], blocks, "128x4"))
     return _mm_fp4(
-        a.view(torch.uint8).contiguous(),
+        _dense(a.view(torch.uint8)),
         _column_major(b.view(torch.uint8)),
         a_scales,
         b_scales.T,
@@ -172,22 +172,30 @@ def fp8_blockscale_gemm(
             raise ValueError(f"input_scale must have shape {(m, k // 128)}, got {tuple(input_scale.shape)}")
         # Whatever the strides say, the kernel reads these column-major, with each column padded to 16 bytes.
         input_scale = torch.nn.functional.pad(input_scale.T, (0, -m % 4)).contiguous().T[:m]
-    weight_scale = None if weight_scale is None else weight_scale.contiguous()
+    weight_scale = None if weight_scale is None else _dense(weight_scale)
     return entry_points.fp8_blockscale_gemm_sm90(
-        input.contiguous(), weight.contiguous(), input_scale, weight_scale, out_dtype=out_dtype
+        _dense(input), _dense(weight), input_scale, weight_scale, out_dtype=out_dtype
     )
 
 
 def _scale(name: str, value: Scale, beside: Tensor, count: int = 1) -> Tensor:
-    scale = torch.as_tensor(value, dtype=torch.float32, device=beside.device).reshape(-1)
+    if not isinstance(value, Tensor):  # filled on the device: a copy from the host would wait, and break a CUDA graph
+        return torch.full((count,), value, dtype=torch.float32, device=beside.device)
+    scale = values.beside(value, beside.device).float().reshape(-1)
     if len(scale) not in (1, count):
         raise ValueError(f"{name} must have {' or '.join(map(str, {1, count}))} elements, got {len(scale)}")
     return scale.expand(count).contiguous()
 
 
+def _dense(x: Tensor) -> Tensor:
+    """FlashInfer's kernels load 32 bytes at a time, and do not check the address."""
+    x = x.contiguous()
+    return x.clone() if x.data_ptr() % 32 else x
+
+
 def _column_major(x: Tensor) -> Tensor:
     """FlashInfer's kernels take the address, and do not look at the strides."""
-    return x.mT.contiguous().mT
+    return _dense(x.mT).mT
 
 
 def _buffer(name: str, scales: Tensor, shape: tuple[int, int]) -> Tensor:
@@ -195,7 +203,7 @@ def _buffer(name: str, scales: Tensor, shape: tuple[int, int]) -> Tensor:
         raise ValueError(
             f"{name} must hold a buffer of {shape[0]} rows of {shape[1]} scales, got {tuple(scales.shape)}"
         )
-    return scales.view(torch.uint8).contiguous().view(shape)
+    return _dense(scales.view(torch.uint8)).view(shape)
 
 
 def _as_ours(found: Quantized, block: int, layout: str) -> Quantized:
@@ -206,8 +214,8 @@ def _as_ours(found: Quantized, block: int, layout: str) -> Quantized:
 
 
 def _grouped(quantize: Any, a: Tensor, mask: Tensor, global_scale: Scale) -> Quantized:
-    mask = torch.as_tensor(mask, device=a.device).int().contiguous()
-    codes, scales = quantize(a.contiguous(), mask, _scale("global_scale", global_scale, a, len(a)))
+    mask = values.beside(torch.as_tensor(mask), a.device).int().contiguous()
+    codes, scales = quantize(_dense(a), mask, _scale("global_scale", global_scale, a, len(a)))
     # FlashInfer returns permuted views, and leaves masked rows and padding unwritten.
     codes, scales = codes.permute(2, 0, 1), scales.view(torch.uint8).permute(5, 2, 4, 0, 1, 3)
     (_, m, width), (_, row_tiles, column_tiles, *_) = codes.shape, scales.shape

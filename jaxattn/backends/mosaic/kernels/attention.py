@@ -15,7 +15,9 @@ from jaxattn.backends.mosaic.kernels.prefill import prefill
 from jaxattn.backends.mosaic.kernels.shared import Shared, allocate
 from jaxattn.backends.mosaic.kernels.spec import Operands, Results, Spec
 from jaxattn.backends.mosaic.kernels.widen import widen
+from jaxattn.backends.mosaic.kernels.work import WORKER_AXIS
 
+_ROLE_AXIS = "_jaxattn_role"
 # Warpgroup lowering cannot reshape a reference inside a single warp, as the loader does.
 _LOWERING = plgpu.LoweringSemantics.Lane
 
@@ -28,9 +30,9 @@ def attention(spec: Spec, workers: int, operands: Operands, results: Results) ->
         out_type=(),
         scratch_types=[allocate(spec)],
         grid=(workers,),
-        grid_names=("worker",),
+        grid_names=(WORKER_AXIS,),
         num_threads=spec.tile.slabs + 1 + spec.pool.quantised,
-        thread_name="role",
+        thread_name=_ROLE_AXIS,
         kernel_name=f"mosaic_{'prefill' if spec.tile.wide else 'decode'}_{zlib.crc32(identity.encode()):08x}",
         compiler_params=plgpu.CompilerParams(
             approx_math=True, reduction_scratch_bytes=1024, lowering_semantics=_LOWERING
@@ -45,7 +47,7 @@ def attention(spec: Spec, workers: int, operands: Operands, results: Results) ->
 
 
 def _block(spec: Spec, operands: Operands, results: Results, shared: Shared) -> None:
-    role, slabs = lax.axis_index("role"), spec.tile.slabs
+    role, slabs = lax.axis_index(_ROLE_AXIS), spec.tile.slabs
 
     def run(when: jax.Array, job: Callable[[], None], registers: int) -> None:
         @pl.when(when)

@@ -11,12 +11,14 @@ from jaxattn.backends.schedule import Piece
 
 type Work = Piece[jax.Array]
 
+WORKER_AXIS = "_jaxattn_worker"  # a mesh axis of the same name would take its place
+
 
 def for_each_piece[C](operands: Operands, body: Callable[[Work, C], C], carry: C) -> C:
     def step(index: jax.Array, carry: C) -> C:
         return body(Piece(*(operands.pieces[index, column] for column in range(len(Piece._fields)))), carry)
 
-    worker = lax.axis_index("worker")
+    worker = lax.axis_index(WORKER_AXIS)
     return lax.fori_loop(operands.worker_starts[worker], operands.worker_starts[worker + 1], step, carry)
 
 
