@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import io
 import itertools
 import sys
 from collections.abc import Sequence
@@ -112,6 +113,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer is not lost to a terminal that lacks its characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     args = parser.parse_args(argv)
     if args.command == "generate" and not args.prompts and not args.prompts_file:

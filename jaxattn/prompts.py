@@ -24,6 +24,8 @@ def read_prompts(path: str) -> tuple[list[str], set[str]]:
     # Not str.splitlines, which also breaks at characters that a prompt may hold. Joined files have marks inside.
     numbered = enumerate((line.removeprefix("\ufeff") for line in re.split(r"\r\n|\r|\n", text)), start=1)
     lines = [(f"{path}, line {number}", line) for number, line in numbered if line.strip()]
+    if Path(path).suffix.lower() == ".json" and text.lstrip().startswith("["):
+        lines = [(f"{path}, item {i}", json.dumps(item)) for i, item in enumerate(_load(path, text), start=1)]
     if not lines:
         raise ValueError(f"{path} has no prompts")
     if Path(path).suffix.lower() not in (".jsonl", ".ndjson", ".json") and not _is_record(lines[0][1]):
@@ -52,13 +54,16 @@ def _is_record(line: str) -> bool:
         return re.match(r'\s*\{\s*"prompt"\s*:', line) is not None
 
 
-def _parse(where: str, line: str) -> dict[str, Any]:
-    wanted = 'each line must be a JSON string, or an object with a string "prompt"'
+def _load(where: str, text: str) -> Any:
     try:
-        record = json.loads(line)
+        return json.loads(text)
     except json.JSONDecodeError as error:
-        raise ValueError(f"{where}, is not valid JSON ({error.msg} at column {error.colno}); {wanted}") from None
+        raise ValueError(f"{where}, is not valid JSON: {error.msg} at character {error.pos + 1}") from None
+
+
+def _parse(where: str, line: str) -> dict[str, Any]:
+    record = _load(where, line)
     record = {"prompt": record} if isinstance(record, str) else record
     if not isinstance(record, dict) or not isinstance(record.get("prompt"), str):
-        raise ValueError(f"{where}: {wanted}")
+        raise ValueError(f'{where}: each line must be a JSON string, or an object with a string "prompt"')
     return record

@@ -17,6 +17,11 @@ def test_files_as_editors_save_them(tmp_path, kind, encoding, newline, end):
         assert read_prompts(str(path)) == (WANT, set())
 
 
+def test_a_json_array_and_its_other_fields(tmp_path):
+    (tmp_path / "a.json").write_text('[\n  "one",\n  {"prompt": "two", "id": 2}\n]')
+    assert read_prompts(str(tmp_path / "a.json")) == (["one", "two"], {"id"})
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
