@@ -8,6 +8,10 @@ from jaxattn.bridge import operators
 from jaxattn.torch_common import arguments, dtypes
 from jaxattn.torch_common.arguments import KV
 
+_NO_GRADIENT = (
+    "jaxattn's attention is forward only and has no gradient; call it under torch.no_grad(), or train with SDPA"
+)
+
 
 def paged_attention(
     q: torch.Tensor,
@@ -41,7 +45,7 @@ def paged_attention(
     parsed = arguments.options(q, **options)
     batch = arguments.batch(query_start_loc, seq_lens, block_table)
     out, lse = operators.paged_attention(q, *batch, _backend(backend), *storage, *parsed)
-    return (out, lse) if parsed.return_lse else out
+    return _result(out, lse, parsed.return_lse)
 
 
 def varlen_attention(
@@ -65,7 +69,7 @@ def varlen_attention(
     scales = arguments.floats("k_scale", k_scale), arguments.floats("v_scale", v_scale)
     parsed = arguments.options(q, **options)
     out, lse = operators.varlen_attention(q, k, v, starts, key_starts, *scales, _backend(backend), *parsed)
-    return (out, lse) if parsed.return_lse else out
+    return _result(out, lse, parsed.return_lse)
 
 
 def write_kv(
@@ -89,6 +93,26 @@ def write_kv(
     storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer)
     operators.write_kv(*arguments.new_tokens(k, v, slots), *storage)
     return kv
+
+
+class _ForwardOnly(torch.autograd.Function):
+    """Torch would only warn, and go on with a gradient that is missing."""
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor) -> torch.Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise NotImplementedError(_NO_GRADIENT)
+
+
+def _result(out: torch.Tensor, lse: torch.Tensor, return_lse: bool) -> Any:
+    if out.requires_grad:
+        if torch.compiler.is_compiling():  # which would trace the gradient now
+            raise NotImplementedError(_NO_GRADIENT)
+        out, lse = _ForwardOnly.apply(out), _ForwardOnly.apply(lse)
+    return (out, lse) if return_lse else out
 
 
 def _backend(backend: Any) -> str:

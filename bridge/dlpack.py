@@ -76,9 +76,9 @@ def call_jax(fn: Callable[..., Any], device: torch.device, *args: Any) -> Any:
 def _argument(tensor: torch.Tensor, device: torch.device) -> jax.Array:
     tensor = values.int32("an argument", tensor) if tensor.dtype == torch.int64 else tensor
     if tensor.is_cpu and tensor.nbytes <= _QUICKER_TO_COPY and tensor.dtype in (torch.float32, torch.int32):
-        host = tensor.numpy(force=True)
+        host = tensor.numpy(force=tensor.requires_grad or tensor.is_neg())
         return _resident(host.tobytes(), host.dtype, host.shape, device)
-    tensor = values.beside(tensor.detach(), device)
+    tensor = values.beside(tensor, device)
     if not tensor.is_contiguous() or tensor.data_ptr() % KERNEL_ALIGNMENT[device.type]:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
     return borrow("an argument", row_major(tensor))

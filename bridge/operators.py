@@ -23,15 +23,30 @@ _OPTIONS = (
 _STORAGE = "Tensor{} first, Tensor{}? second, str layout, int? kv_axis, Tensor k_scale, Tensor v_scale, Tensor? layer"
 _BATCH = "Tensor query_start_loc, Tensor seq_lens, Tensor block_table"
 _NUM_STORAGE = len(Storage._fields)
-_OUTSIDE_GRAPHS = (torch.Tag.cudagraph_unsafe,)  # JAX launches on its own stream, which a capture would miss
+_LIBRARY = torch.library.Library("jaxattn", "FRAGMENT")
 
 
-@torch.library.custom_op(
-    "jaxattn::paged_attention",
-    mutates_args=(),
-    schema=f"(Tensor q, {_BATCH}, str backend, {_STORAGE.format('', '')}, {_OPTIONS}) -> (Tensor, Tensor)",
-    tags=_OUTSIDE_GRAPHS,
-)
+def _outputs(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    options = Options(*rest[-len(Options._fields) :])
+    lse_shape = q.shape[:2] if options.return_lse else (0,)
+    return q.new_empty(q.shape, dtype=options.out_dtype), q.new_empty(lse_shape, dtype=torch.float32)
+
+
+def _attention_operator(arguments: str) -> Callable[[Callable[..., Any]], Any]:
+    """Like `torch.library.custom_op`, without its layers of Python, which a decode call would notice."""
+
+    def register(fn: Callable[..., Any]) -> Any:
+        # JAX launches on its own stream, which a CUDA graph's capture would miss.
+        tags = torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
+        name = _LIBRARY.define(f"{fn.__name__}({arguments}, {_OPTIONS}) -> (Tensor, Tensor)", tags=tags)
+        _LIBRARY.impl(name, fn, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"jaxattn::{name}", _outputs, lib=_LIBRARY)
+        return getattr(torch.ops.jaxattn, name).default
+
+    return register
+
+
+@_attention_operator(f"Tensor q, {_BATCH}, str backend, {_STORAGE.format('', '')}")
 def paged_attention(q: Tensor, starts: Tensor, lens: Tensor, table: Tensor, backend: str, *rest: Any) -> Any:
     storage, options = Storage(*rest[:_NUM_STORAGE]), Options(*rest[_NUM_STORAGE:])
     data, pool = views.as_stored(storage)
@@ -50,14 +65,9 @@ def paged_attention(q: Tensor, starts: Tensor, lens: Tensor, table: Tensor, back
     return _attend(_paged, backend, options, q, cache, batch, storage.layer)
 
 
-@torch.library.custom_op(
-    "jaxattn::varlen_attention",
-    mutates_args=(),
-    schema=(
-        "(Tensor q, Tensor k, Tensor v, Tensor query_start_loc, Tensor key_start_loc, Tensor k_scale, Tensor v_scale, "
-        f"str backend, {_OPTIONS}) -> (Tensor, Tensor)"
-    ),
-    tags=_OUTSIDE_GRAPHS,
+@_attention_operator(
+    "Tensor q, Tensor k, Tensor v, Tensor query_start_loc, Tensor key_start_loc, Tensor k_scale, Tensor v_scale, "
+    "str backend"
 )
 def varlen_attention(
     q: Tensor, k: Tensor, v: Tensor, starts: Tensor, key_starts: Tensor, k_scale: Tensor, v_scale: Tensor, *rest: Any
@@ -77,14 +87,6 @@ def varlen_attention(
 def write_kv(k: Tensor, v: Tensor, slots: Tensor, *storage: Any) -> None:
     """In Torch, because JAX cannot update memory that it imported."""
     pages.Pages.of(Storage(*storage)).write(k, v, slots)
-
-
-@paged_attention.register_fake
-@varlen_attention.register_fake
-def _outputs(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    options = Options(*rest[-len(Options._fields) :])
-    lse_shape = q.shape[:2] if options.return_lse else (0,)
-    return q.new_empty(q.shape, dtype=options.out_dtype), q.new_empty(lse_shape, dtype=torch.float32)
 
 
 def _paged(q: jax.Array, cache: KVCache, batch: tuple[jax.Array, ...], layer: jax.Array | None, **options: Any) -> Any:

@@ -57,7 +57,7 @@ def jax_scales(storage: Storage, pool: Pool) -> tuple[jax.Array, jax.Array]:
 def as_stored(storage: Storage) -> tuple[list[torch.Tensor], Pool]:
     """The cache as the row-major tensors that the kernels read, and their layout. Nothing is copied."""
     pool = pages.pool_of(storage)
-    tensors = [x.detach().view(torch.uint8) if pool.quantised else x.detach() for x in storage[:2] if x is not None]
+    tensors = [x.view(torch.uint8) if pool.quantised else x for x in storage[:2] if x is not None]
     found = _row_major(tensors, pool)
     if not found and len(tensors) == 2 and (fused := _fuse(tensors[0], tensors[1], pool)) is not None:
         found = _row_major([fused], dataclasses.replace(pool, kv_axis=0))

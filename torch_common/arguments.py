@@ -1,5 +1,6 @@
 """Check the types and shapes of a Torch call's arguments. `torch.compile` can trace all of this module."""
 
+import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -36,12 +37,18 @@ def floats(name: str, value: Any) -> torch.Tensor:
     if isinstance(value, int | float) and not isinstance(value, bool):
         if torch.compiler.is_compiling():  # only arithmetic keeps the number out of the compiled graph
             return torch.ones((), dtype=torch.float32, device="cpu") * value
-        return torch.from_numpy(np.array(value, np.float32))
+        return _scalar(value)
     if isinstance(value, list | tuple | np.ndarray | np.generic):
         value = _from_host(name, value)
     if not isinstance(value, torch.Tensor) or value.dtype == torch.bool or value.is_complex():
         raise TypeError(f"{name} must be a real number, or a Torch tensor or list of them; got {value!r}")
     return value.detach().float()
+
+
+@functools.lru_cache(maxsize=256)
+def _scalar(value: float) -> torch.Tensor:
+    """Nothing writes to it."""
+    return torch.from_numpy(np.array(value, np.float32))
 
 
 def _from_host(name: str, value: Any) -> torch.Tensor:

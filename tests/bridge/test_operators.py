@@ -44,6 +44,14 @@ def test_varlen(device):
     verify(CASE, bridge.varlen_attention(q, *keys_and_values(device), starts, KEY_STARTS, return_lse=True))
 
 
+@pytest.mark.floor
+def test_there_is_no_gradient():
+    q, *rest = inputs()
+    for result in bridge.paged_attention(q.requires_grad_(), *rest, return_lse=True):
+        with pytest.raises(NotImplementedError, match="forward only"):
+            result.sum().backward()
+
+
 class Recorder(TorchDispatchMode):
     """Notes the operator calls that the public functions make."""
 
