@@ -5,6 +5,8 @@ FLOOR := .venv-floor
 UV := $(VENV)/bin/uv
 PYTEST := -m pytest -n 2 --dist loadgroup
 comma := ,
+# Most of a test's time is LLVM optimising a program that then runs once.
+QUICK := XLA_FLAGS=--xla_backend_optimization_level=1
 
 # Trust the system's certificates, as pip does.
 export UV_SYSTEM_CERTS ?= 1
@@ -22,12 +24,12 @@ demo: $(VENV)/.models
 		"What is the capital of France?" "Explain gravity in one sentence." "Write a Python function that adds two numbers."
 
 test: $(VENV)/.flashinfer
-	$(VENV)/bin/python $(PYTEST) -m "not machine_code and not mosaic"
+	$(QUICK) $(VENV)/bin/python $(PYTEST) -m "not machine_code and not mosaic"
 
-test-mosaic: $(VENV)/.all
-	$(VENV)/bin/python $(PYTEST) -m mosaic
+test-mosaic: $(VENV)/.flashinfer
+	$(QUICK) $(VENV)/bin/python $(PYTEST) -m mosaic
 
-test-gpu-code: $(VENV)/.all
+test-gpu-code: $(VENV)/.flashinfer
 	$(VENV)/bin/python $(PYTEST) -m machine_code
 
 lint: $(VENV)/.all
@@ -37,10 +39,10 @@ lint: $(VENV)/.all
 
 test-floor: $(FLOOR)/.all
 	$(FLOOR)/bin/python $(PYTEST) -m floor --ignore tests/models --ignore tests/serving --ignore tests/test_cli.py \
-		--ignore tests/bridge/test_hf.py
+		--ignore tests/bridge/test_hf.py --ignore tests/compat
 
 dry-run: $(FLOOR)/.all
-	$(FLOOR)/bin/python -m benchmarks.gpu_check --dry-run --group all --out build/dry-run
+	$(QUICK) $(FLOOR)/bin/python -m benchmarks.gpu_check --dry-run --group all --out build/dry-run
 
 test-install: $(UV)
 	.ci/check-install

@@ -1,4 +1,4 @@
-"""The XLA backend on this CPU, beside Torch's gather plus SDPA and the memory-bandwidth floor, and the bridge's cost.
+"""The XLA backend on this CPU, beside Torch's gather plus SDPA and the memory-bandwidth floor; cascade; and the bridge.
 
 Run `python -m benchmarks.cpu`. It exits with status 1 if a target is missed.
 """
@@ -17,7 +17,7 @@ import torch
 import jaxattn as ja
 from benchmarks.torch_baseline import check_agreement, gather_and_sdpa
 from jaxattn import bridge
-from jaxattn.offline.workloads import CPU_WORKLOADS, Workload
+from jaxattn.offline.workloads import CASCADE, CPU_WORKLOADS, Workload
 from jaxattn.tuning.timing import interleaved
 
 # Without these, Torch pays for page faults on each gathered copy, and its idle threads spin while JAX runs.
@@ -73,6 +73,17 @@ def scaling(rounds: int) -> bool:
     return all([verdict(name, ratios[name], f"at most {top}", ratios[name] <= top) for name, top in limits.items()])
 
 
+def cascade(rounds: int) -> bool:
+    print("\n32 requests on a prefix of 8192 tokens, with 128 of their own, in bfloat16")
+    arguments, attend = CASCADE.arguments(), jax.jit(functools.partial(CASCADE.attend, backend="xla"))
+    calls = {"plain": ours(CASCADE, *arguments), "cascade": lambda: attend(*arguments).block_until_ready()}
+    check_agreement(calls["cascade"](), bridge.to_torch(calls["plain"]()))
+    seconds = interleaved(calls, rounds)
+    print(f"{seconds['plain'] * 1e3:.1f} ms plain, {seconds['cascade'] * 1e3:.1f} ms by cascade")
+    speedup = seconds["plain"] / seconds["cascade"]
+    return verdict("cascade's speed-up", speedup, "at least 3", speedup >= 3)
+
+
 def bridging(rounds: int) -> bool:
     print("\nthe bridge, in bfloat16")
     workload = CPU_WORKLOADS["decode"]
@@ -120,15 +131,17 @@ def verdict(name: str, value: float, target: str, met: bool) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=11, help="timed calls of each rival; the median counts")
-    parser.add_argument("--only", choices=["kernels", "bridge"], help="the default is both")
+    parser.add_argument("--only", choices=["kernels", "cascade", "bridge"], help="the default is all three")
     args = parser.parse_args()
     if not ENVIRONMENT.items() <= os.environ.items():
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | ENVIRONMENT)
     print(f"jax {jax.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
     met = []
-    if args.only != "bridge":
+    if args.only in (None, "kernels"):
         met += [*(compare(dtype, args.rounds) for dtype in SPEEDUP_TARGETS), scaling(args.rounds)]
-    if args.only != "kernels":
+    if args.only in (None, "cascade"):
+        met.append(cascade(args.rounds))
+    if args.only in (None, "bridge"):
         met.append(bridging(args.rounds))
     return 0 if all(met) else 1
 

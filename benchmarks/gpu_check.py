@@ -27,6 +27,7 @@ GROUPS = {
         "check": ("gpu_stages", 45),
         "sweep": ("gpu_stages", 80),
     },
+    "drafts": {"cascade": ("gpu_drafts", 120), "trees": ("gpu_drafts", 180)},
     "bridge": {"bridge": ("gpu_torch", 150), "flashinfer_parity": ("gpu_torch", 420)},
     "flashinfer": {"flashinfer_timings": ("gpu_torch", 570)},
     "quant": {"quant": ("gpu_quant", 150), "quant_flashinfer": ("gpu_quant", 420)},

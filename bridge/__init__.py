@@ -1,12 +1,22 @@
 """One KV cache for JAX and Torch, and jaxattn's kernels as Torch operators."""
 
 from jaxattn import torch_common as _torch_common  # noqa: F401  (first, because it names the extra if Torch is missing)
+from jaxattn.bridge import quant
 from jaxattn.bridge import streams as _streams
 from jaxattn.bridge.calls import paged_attention, varlen_attention, write_kv
 from jaxattn.bridge.dlpack import to_jax, to_torch
 from jaxattn.bridge.shared import SharedKVCache
 from jaxattn.bridge.views import view_cache
 
-__all__ = ["SharedKVCache", "paged_attention", "to_jax", "to_torch", "varlen_attention", "view_cache", "write_kv"]
+__all__ = [
+    "SharedKVCache",
+    "paged_attention",
+    "quant",
+    "to_jax",
+    "to_torch",
+    "varlen_attention",
+    "view_cache",
+    "write_kv",
+]
 
 _streams.leave_memory_for_torch()

@@ -46,6 +46,8 @@ class Allocation:
         self.addresses = [array.unsafe_buffer_pointer() for array in arrays]
         if len(set(self.addresses)) < len(arrays):
             raise ValueError("the cache holds one array twice, so a write to one part would change the other")
+        if self.device.type == "cuda":  # Torch may still be using a view that has just been dropped
+            torch.cuda.synchronize(self.device)
         for array in arrays:
             private.forget_host_view(array)
         try:  # Unlike an export, a donation also waits for whatever is still reading the arrays.
@@ -60,7 +62,7 @@ class Allocation:
 
     def __del__(self) -> None:
         if hasattr(self, "order") and not sys.is_finalizing():
-            self.order.drain()
+            self.order.drain(self.arrays)
 
     def settle(self) -> bool:
         """Whether the arrays are where they always were. On a CPU, which has no streams, this waits for them."""

@@ -70,7 +70,8 @@ def call_jax(fn: Callable[..., Any], device: torch.device, *args: Any) -> Any:
         # Until Torch's stream waits for the results, Torch must not reuse the memory of these, copies included.
         arrays = jax.tree.map(lambda x: _argument(x, device) if isinstance(x, torch.Tensor) else x, args)
         outs = fn(*arrays)
-    return jax.tree.map(lambda out: _lend(out, device), outs)
+    # Torch's `record_stream` ignores memory that is not its own, so on a GPU the results become Torch's.
+    return jax.tree.map(lambda out: _lend(out, device).clone() if device.type == "cuda" else _lend(out, device), outs)
 
 
 def _argument(tensor: torch.Tensor, device: torch.device) -> jax.Array:
@@ -114,6 +115,7 @@ def borrow(name: str, tensor: torch.Tensor) -> jax.Array:
     check_alignment(name, tensor, _ALIGNMENT[tensor.device.type])
     if tensor.is_cpu:
         return private.import_from_host(tensor, device)
+    streams.release_retired()
     with torch.cuda.device(tensor.device):  # Torch exports only from the current device
         return jax.dlpack.from_dlpack(tensor.detach(), copy=False)
 

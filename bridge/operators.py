@@ -11,7 +11,7 @@ from torch import Tensor
 
 from jaxattn import attention
 from jaxattn.batch import Batch
-from jaxattn.bridge import dlpack, views
+from jaxattn.bridge import dlpack, streams, views
 from jaxattn.cache import KVCache
 from jaxattn.torch_common import dtypes, pages, values
 from jaxattn.torch_common.arguments import Options, Storage
@@ -82,10 +82,12 @@ def varlen_attention(
 @torch.library.custom_op(
     "jaxattn::write_kv",
     mutates_args=("first", "second"),
+    tags=(torch.Tag.cudagraph_unsafe,),  # it reads `layer` on the host, which a replay would not do again
     schema=f"(Tensor k, Tensor v, Tensor slots, {_STORAGE.format('(a!)', '(b!)')}) -> ()",
 )
 def write_kv(k: Tensor, v: Tensor, slots: Tensor, *storage: Any) -> None:
     """In Torch, because JAX cannot update memory that it imported."""
+    streams.refuse_capture(k.device)
     pages.Pages.of(Storage(*storage)).write(k, v, slots)
 
 

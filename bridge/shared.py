@@ -194,6 +194,7 @@ class SharedKVCache:
             inside = "a `with shared.torch()` block; leave it first" if holder[1] == "torch" else "fn; use its argument"
             raise RuntimeError(f"shared.{what}() was called inside {inside}")
         streams.refuse_capture(self._allocation.device)
+        streams.release_retired()
         while not self._lock.acquire(timeout=self._timeout):
             if self._holder is holder and holder and holder[1] == "torch":
                 raise RuntimeError(

@@ -19,6 +19,7 @@ _MEMORY_SETTINGS = ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRAC
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's number for the stream that Torch calls 0
 
 _user_chose_memory = any(name in os.environ for name in _MEMORY_SETTINGS)
+_unmarked: collections.deque[tuple[set[torch.cuda.Stream], object]] = collections.deque()
 _retired: collections.deque[tuple[list[torch.cuda.Event], object]] = collections.deque()
 
 
@@ -50,12 +51,20 @@ def refuse_capture(device: torch.device) -> None:
                 )
 
 
-def retire(array: jax.Array, stream: torch.cuda.Stream) -> None:
-    """Keep `array` until the kernels that Torch has queued are done. XLA would otherwise reuse its memory at once."""
-    _retired.append(([each.record_event() for each in {stream, torch.cuda.current_stream(stream.device)}], array))
+def retire(memory: object, stream: torch.cuda.Stream) -> None:
+    """Keep `memory` until the kernels that Torch has queued are done. XLA would otherwise reuse it at once."""
+    _unmarked.append(({stream, torch.cuda.current_stream(stream.device)}, memory))
+    release_retired()
 
 
 def release_retired() -> None:
+    """Finalisers run at any time, and during someone else's capture an event may be neither recorded nor queried."""
+    if not (_unmarked or _retired) or torch.cuda.is_current_stream_capturing():
+        return
+    with contextlib.suppress(IndexError):  # the queue is empty
+        while True:
+            used, memory = _unmarked.popleft()
+            _retired.append(([stream.record_event() for stream in used], memory))
     for _ in range(len(_retired)):
         with contextlib.suppress(IndexError):  # another thread took it
             entry = _retired.popleft()
@@ -102,7 +111,9 @@ class Order:
                 self._token = jax.dlpack.from_dlpack(self._marker, copy=False)
         return self._token
 
-    def drain(self) -> None:
-        """Wait for Torch, before the memory goes back to XLA."""
-        if self._joined is not None:
+    def drain(self, memory: object) -> None:
+        """Wait for Torch, before `memory` goes back to XLA. A wait would break a capture, so there it is kept."""
+        if self._joined is not None and torch.cuda.is_current_stream_capturing():
+            retire(memory, self._joined)
+        elif self._joined is not None:
             torch.cuda.synchronize(self.device)

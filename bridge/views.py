@@ -17,13 +17,11 @@ from jaxattn.torch_common.arguments import Storage
 class ReadOnlyKVCache(KVCache):
     """JAX would write to a copy, which Torch would never see."""
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _check_writable(self) -> NoReturn:
         raise ValueError(
             "Torch owns a cache from view_cache, and would not see this write; write with bridge.write_kv, "
             "or share the cache with SharedKVCache.adopt"
         )
-
-    write = copy_pages = _refuse
 
 
 def view_cache(

@@ -182,6 +182,9 @@ class KVCache:
             checks.on_host(functools.partial(_check_range, "layer", pool.num_layers), index)
         return Pages(self.data, self.k_scale, self.v_scale, index, pool, sharding)
 
+    def _check_writable(self) -> None:
+        """A view of another framework's memory raises here."""
+
     def _parse_slots(self, given: Indices) -> jax.Array:
         slots = checks.indices("slots", given, 1)
         if _should_check(given, self):
@@ -195,6 +198,7 @@ class KVCache:
 
         A negative slot writes nothing. An fp8 cache stores `x / scale`, saturated; any other ignores the scales here.
         """
+        self._check_writable()
         pages = self._layer(layer)
         slots = self._parse_slots(slots)
         wanted = (len(slots), self.num_kv_heads, self.head_dim)
@@ -221,6 +225,7 @@ class KVCache:
         return swap_pages(self, self, src_to_dst)
 
     def _copy_slots(self, source: jax.Array, target: jax.Array) -> Self:
+        self._check_writable()
         return dataclasses.replace(self, data=transfer.copy_slots(self._place, self.data, source, target))
 
 
@@ -233,6 +238,7 @@ def swap_pages(src: KVCache, dst: KVCache, src_to_dst: Indices, *, donate: bool 
     for name, cache in ("src", src), ("dst", dst):
         if not isinstance(cache, KVCache):
             raise TypeError(f"{name} must be a KVCache, got {type(cache).__name__}")
+    dst._check_writable()
     for field in "dtype", "page_size", "num_kv_heads", "head_dim", "num_layers":
         if getattr(src, field) != getattr(dst, field):
             raise ValueError(f"src and dst must agree on {field}, got {getattr(src, field)} and {getattr(dst, field)}")

@@ -53,6 +53,9 @@ ROWS = {
     ),
     "cap-window": Row(DECODE, {}, {"soft_cap": 1.5, "sliding_window": 9}, references=False),
     "fp8-queries": Row(DECODE, {"dtype": E4M3, **SCALES}, {"q_scale": 0.5}),
+    "left-window-both-ways": Row(
+        MIXED, {}, {"causal": False, "window": (3, None)}, operator=False, refused="not causal"
+    ),
     "float32-band": Row(MIXED, {"dtype": F32, "dim": 24}, {"causal": False, "window": (3, 2)}, refused="float32"),
 }
 

@@ -47,9 +47,7 @@ def nvfp4_quantize(
             f"FlashInfer's do_shuffle needs the 128x4 layout, m % 128 == 0 and k % 64 == 0; got {scale_layout!r} and "
             f"shape {tuple(a.shape)}. Use jaxattn.bridge.quant."
         )
-    found = _nvfp4_quantize(
-        _dense(a), _scale("global_scale", global_scale, a), sfLayout=layout, do_shuffle=do_shuffle
-    )
+    found = _nvfp4_quantize(_dense(a), _scale("global_scale", global_scale, a), sfLayout=layout, do_shuffle=do_shuffle)
     return _as_ours(found, 16, scale_layout)
 
 

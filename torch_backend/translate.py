@@ -108,6 +108,8 @@ class Attention:
             )
         if options.right not in (None, 0):
             refuse(f"its window has no right bound but causality, and this one's is {options.right}")
+        if options.right is None and options.left is not None:
+            refuse("where it splits the keys of a window that is not causal, it leaves the later ones out")
         if options.q_scale is not None and options.q_scale.ndim:
             refuse("it has one q_scale for the whole batch")
         if problem.scale <= 0:
@@ -239,6 +241,9 @@ class Attention:
 def append(pages: Pages, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> Call | None:
     """Each token becomes a request of one page. FlashInfer neither scales nor skips, so both are done first."""
     _check_pages(pages)
+    heads, head_dim = pages.pool.num_kv_heads, pages.pool.head_dim
+    if heads * head_dim // max(16 // pages.pool.dtype.itemsize, head_dim // 32) > 1024:
+        refuse(f"one block of 1024 threads appends a token, too few for {heads} KV heads of {head_dim}")
     k, v, slots = pages.stored(k, v, slots)
     (rows,) = ((slots >= 0) & (slots < pages.pool.num_slots)).nonzero(as_tuple=True)
     if not len(rows):

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import torch
 
+import jaxattn as ja
 from jaxattn import bridge
 from tests.cases import BF16, E4M3, E5M2, F16, F32, LAYOUTS, Case, bits
 from tests.torch_cases import array, kv_of, parts
@@ -65,6 +66,11 @@ def test_a_cache_is_never_copied(kv, error, message):
 
 def test_jax_may_not_write_to_it():
     cache, new = bridge.view_cache(torch.zeros(3, 2, 4, 2, 16)), np.ones((1, 2, 16), np.float32)
-    for write in lambda c: c.write(new, new, [0]), jax.jit(lambda c: c.copy_pages([[0, 1]])):
+    for write in (
+        lambda c: c.write(new, new, [0]),
+        jax.jit(lambda c: c.copy_pages([[0, 1]])),
+        lambda c: ja.swap_pages(ja.KVCache.zeros(1, 4, 2, 16, dtype="f4"), c, [[0, 1]]),
+        lambda c: ja.keep_path(c, ja.Batch([0, 2], [2], [[0]]), [[1]]),
+    ):
         with pytest.raises(ValueError, match="would not see this write"):
             write(cache)
