@@ -5,8 +5,8 @@ FLOOR := .venv-floor
 UV := $(VENV)/bin/uv
 PYTEST := -m pytest -n 2 --dist loadgroup
 comma := ,
-# Most of a test's time is LLVM optimising a program that then runs once.
-QUICK := XLA_FLAGS=--xla_backend_optimization_level=1
+# Most of a small test's time is LLVM optimising a program that runs once. test-model and test-floor leave that on.
+QUICK := XLA_FLAGS=--xla_backend_optimization_level=0
 
 # Trust the system's certificates, as pip does.
 export UV_SYSTEM_CERTS ?= 1
@@ -15,7 +15,7 @@ export UV_SYSTEM_CERTS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
 
-.PHONY: setup demo test test-mosaic test-gpu-code lint test-floor test-install dry-run bench peer clean
+.PHONY: setup demo test test-model test-mosaic test-gpu-code lint test-floor test-install dry-run bench peer clean
 
 setup: $(VENV)/.flashinfer
 
@@ -24,7 +24,10 @@ demo: $(VENV)/.models
 		"What is the capital of France?" "Explain gravity in one sentence." "Write a Python function that adds two numbers."
 
 test: $(VENV)/.flashinfer
-	$(QUICK) $(VENV)/bin/python $(PYTEST) -m "not machine_code and not mosaic"
+	$(QUICK) $(VENV)/bin/python $(PYTEST) -m "not machine_code and not mosaic and not model"
+
+test-model: $(VENV)/.flashinfer
+	$(VENV)/bin/python $(PYTEST) -m model
 
 test-mosaic: $(VENV)/.flashinfer
 	$(QUICK) $(VENV)/bin/python $(PYTEST) -m mosaic
@@ -32,7 +35,7 @@ test-mosaic: $(VENV)/.flashinfer
 test-gpu-code: $(VENV)/.flashinfer
 	$(VENV)/bin/python $(PYTEST) -m machine_code
 
-lint: $(VENV)/.all
+lint: $(VENV)/.flashinfer
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy

@@ -77,7 +77,7 @@ def test_shard_map_over_heads(backend):
     def attend(q, data, batch):
         return ja.paged_attention(q, ja.KVCache.wrap(data), batch, backend=backend)
 
-    heads, mesh = PartitionSpec(None, "x"), jax.sharding.Mesh(jax.devices(), ("x",))
+    heads, mesh = PartitionSpec(None, "x"), jax.sharding.Mesh(jax.devices()[:2], ("x",))
     specs = heads, PartitionSpec(None, None, None, "x"), PartitionSpec()
     sharded = jax.jit(jax.shard_map(attend, mesh=mesh, in_specs=specs, out_specs=heads))
     assert_close(sharded(CASE.q, CASE.cache().data, CASE.batch()), CASE.expected()[0], 1e-5)

@@ -56,7 +56,7 @@ def test_an_unquantised_cache_applies_scales_on_the_way_out_only():
 
 @pytest.mark.parametrize("donate", [False, True])
 def test_swap_between_devices_and_layouts(donate):
-    first, second = jax.devices()
+    first, second = jax.devices()[:2]
     src, dst = jax.device_put(wrap(POOL), first), jax.device_put(wrap(0 * POOL[:, :, :2], "HND", None), second)
     before = dst.data[0].unsafe_buffer_pointer()
     result = ja.swap_pages(src, dst, [[4, 1]], donate=donate)

@@ -41,7 +41,7 @@ def greedy():
     return generate
 
 
-@pytest.mark.xdist_group("model")
+@pytest.mark.model
 @pytest.mark.parametrize(
     ("name", "prompts", "count", "more", "events"),
     [
@@ -69,8 +69,7 @@ def test_float32_tokens_equal_those_of_transformers(greedy, capsys, name, prompt
     assert re.fullmatch(rf"Backend {name} on cpu: \d+ new tokens in .* tokens/s", err.splitlines()[-1])
 
 
-@pytest.mark.xdist_group("model")
-@pytest.mark.mosaic
+@pytest.mark.model
 def test_the_mosaic_kernels_run_the_real_model(greedy, capsys):
     flags = ["--json", "--dtype", "bfloat16", "--backend", "mosaic-interpret", "--max-new-tokens", "2"]
     assert main(["generate", *flags, PROMPTS[1]]) == 0

@@ -23,7 +23,7 @@ def test_only_invariant_work_leaves_the_loop():
 
 
 def test_work_does_not_cross_a_shard_map():
-    mesh = jax.sharding.Mesh(jax.devices(), ("x",))
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
 
     @jax.jit
     def run(shared, sharded):

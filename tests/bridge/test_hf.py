@@ -85,6 +85,7 @@ def test_what_would_change_the_output_is_refused():
         model(TOKENS[:, 6:], LEFT_PADDED, cache=cache)
 
 
+@pytest.mark.model
 def test_hand_over_on_a_real_model():
     tokenizer, model, llama = hand_over.load()
     inputs = hand_over.encode(tokenizer, ["Explain gravity.", "Write a short story about a red fox."]).to(model.device)
