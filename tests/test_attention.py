@@ -10,11 +10,16 @@ import pytest
 from jax.sharding import PartitionSpec
 
 import jaxattn as ja
-from tests.cases import E4M3, F32, Case, assert_close
+from tests.cases import E4M3, F32, TOLERANCE, Case, assert_close, finest, least_dim
 
 pytestmark = pytest.mark.floor
 
 CASE = Case([(2, 9), (1, 20)], heads=4, dim=16, dtype=F32)
+
+
+@pytest.fixture
+def case(backend):
+    return Case(CASE.lengths, heads=4, dim=least_dim(backend, 16), dtype=finest(backend))
 
 
 @pytest.mark.parametrize(
@@ -54,12 +59,12 @@ def test_a_traced_window_says_what_to_do():
         jax.jit(lambda n: CASE.paged("xla", sliding_window=n))(4)
 
 
-def test_gradients_are_refused(backend):
-    cache, batch, k = CASE.cache(), CASE.batch(), CASE.q[:, :2]
+def test_gradients_are_refused(backend, case):
+    cache, batch, q, k = case.cache(), case.batch(), jnp.asarray(case.q), jnp.asarray(case.q[:, :2])
     for fn in (
-        lambda x: ja.paged_attention(CASE.q * x, cache, batch, backend=backend),
-        lambda x: ja.paged_attention(CASE.q, cache, batch, scale=x, backend=backend),
-        jax.jit(lambda x: ja.varlen_attention(CASE.q, k * x, k, [0, 3], [0, 3], backend=backend)),
+        lambda x: ja.paged_attention(q * x, cache, batch, backend=backend),
+        lambda x: ja.paged_attention(q, cache, batch, scale=x, backend=backend),
+        jax.jit(lambda x: ja.varlen_attention(q, k * x, k, [0, 3], [0, 3], backend=backend)),
         lambda x: cache.write(k * x, k, [0, 1, 2], backend=backend).data,
         lambda x: ja.merge_states(k * x, k[..., 0], k, k[..., 0])[0],
     ):
@@ -67,28 +72,29 @@ def test_gradients_are_refused(backend):
             jax.grad(lambda x, fn=fn: fn(x).sum())(1.0)
 
 
-def test_vmap(backend):
-    attend = jax.vmap(lambda scale: CASE.paged(backend, scale=scale)[0])
+def test_vmap(backend, case):
+    attend = jax.vmap(lambda scale: case.paged(backend, scale=scale)[0])
     for out, scale in zip(attend(jnp.array([0.5, 0.25])), (0.5, 0.25), strict=True):
-        assert_close(out, CASE.expected(scale=scale)[0], 1e-5)
+        assert_close(out, case.expected(scale=scale)[0], TOLERANCE[case.dtype])
 
 
-def test_shard_map_over_heads(backend):
+def test_shard_map_over_heads(backend, case):
     def attend(q, data, batch):
         return ja.paged_attention(q, ja.KVCache.wrap(data), batch, backend=backend)
 
     heads, mesh = PartitionSpec(None, "x"), jax.sharding.Mesh(jax.devices()[:2], ("x",))
     specs = heads, PartitionSpec(None, None, None, "x"), PartitionSpec()
     sharded = jax.jit(jax.shard_map(attend, mesh=mesh, in_specs=specs, out_specs=heads))
-    assert_close(sharded(CASE.q, CASE.cache().data, CASE.batch()), CASE.expected()[0], 1e-5)
+    assert_close(sharded(case.q, case.cache().data, case.batch()), case.expected()[0], TOLERANCE[case.dtype])
 
 
 def test_with_64_bit_types_and_strict_promotion(backend):
     with jax.enable_x64(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        case = Case([(1, 700), (9, 40)], heads=4, dim=16, kv_dtype=E4M3)
+        case = Case([(1, 700), (9, 40)], heads=4, dim=least_dim(backend, 16), kv_dtype=E4M3)
         case.check(backend, window=(2**31 - 2, 2**40), alibi_slopes=np.ones(4) / 64, batch_invariant=True)
         slots = ja.Batch.from_csr(case.starts, *case.batch().to_csr(16), 16).slots(10, 16)
-        k, _ = case.cache().write(np.zeros((10, 2, 16), F32), case.q[:, :2], slots, backend=backend).read(slots)
+        zeros = np.zeros((10, 2, case.dim), F32)
+        k, _ = case.cache().write(zeros, case.q[:, :2], slots, backend=backend).read(slots)
         assert slots.dtype == jnp.int32 and not k.any()
 
 
