@@ -22,10 +22,10 @@ from jaxattn.ragged import offsets
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache", "reshape_and_cache_flash"]
 
+_IN_NEITHER = "num_splits scheduler_metadata cp_world_size cp_rank cp_tot_seqused_k"
 
-@only_defaults(
-    "q_v dropout_p deterministic return_attn_probs scheduler_metadata num_splits cp_world_size cp_rank cp_tot_seqused_k"
-)
+
+@only_defaults(f"q_v dropout_p deterministic return_attn_probs {_IN_NEITHER}")
 def flash_attn_varlen_func(
     q: Any,
     k: Any,
@@ -93,7 +93,7 @@ def flash_attn_varlen_func(
     return out, (jnp.where(lse == -jnp.inf, jnp.inf, lse) if fa_version == 2 else lse).T
 
 
-@only_defaults("rotary_cos rotary_sin cache_leftpad rotary_interleaved num_splits scheduler_metadata")
+@only_defaults(f"rotary_cos rotary_sin cache_leftpad rotary_interleaved {_IN_NEITHER}")
 def flash_attn_with_kvcache(
     q: Any,
     k_cache: Any,
@@ -121,6 +121,10 @@ def flash_attn_with_kvcache(
     k_descale: Any = None,
     v_descale: Any = None,
     fa_version: int = 2,
+    s_aux: Any = None,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    cp_tot_seqused_k: Any = None,
 ) -> Any:
     """`out`, or `(out, lse)` with an LSE of shape `[B, Hq, Lq]`. With `k` and `v`, the new caches follow those.
 
@@ -154,6 +158,7 @@ def flash_attn_with_kvcache(
     options = {"softmax_scale": softmax_scale, "causal": causal, "window_size": window_size, "softcap": softcap}
     options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale, "fa_version": fa_version}
     options |= {"alibi_slopes": alibi_slopes, "return_softmax_lse": return_softmax_lse, "block_table": table}
+    options["s_aux"] = s_aux
     options["out"] = None if out is None else jax.ShapeDtypeStruct(flat.shape, output_dtype(q, out))
     starts = np.arange(requests + 1) * tokens
     result = flash_attn_varlen_func(flat, k_cache, v_cache, tokens, starts, 0, seqused_k=lengths, **options)

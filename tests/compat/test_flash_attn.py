@@ -42,11 +42,12 @@ def test_with_kvcache_appends_first_and_returns_the_caches(paged):
     before = case.pool[0].copy()
     before.reshape(2, -1, 2, 16)[:, np.asarray(case.batch().slots(4, case.page))] = np.nan
     where = {"block_table": case.table} if paged else {"cache_batch_idx": case.table[:, 0]}
-    options = {"cache_seqlens": np.array([7, 4]), "causal": True, "return_softmax_lse": True, **where}
+    sinks = np.arange(4.0) if paged else None
+    options = {"cache_seqlens": np.array([7, 4]), "causal": True, "return_softmax_lse": True, "s_aux": sinks, **where}
     out, lse, *after = jax.jit(lambda *x: flash_attn_with_kvcache(*x, **options))(
         case.q.reshape(2, 2, 4, 16), *before, *new
     )
-    case.verify((out.reshape(4, 4, 16), lse.swapaxes(1, 2).reshape(4, 4)))
+    case.verify((out.reshape(4, 4, 16), lse.swapaxes(1, 2).reshape(4, 4)), sinks=sinks)
     np.testing.assert_array_equal(after, case.pool[0])
 
 
