@@ -86,7 +86,7 @@ def paged_attention(
         batch_invariant=batch_invariant,
     )
     if checks.checking():
-        batch._check(cache.num_pages, cache.page_size, problem.lengths.num_tokens)
+        batch._check(cache.num_pages, cache.page_size, problem.lengths.num_tokens, problem.options.window.left)
     if checks.checking() or not checks.is_traced(batch):
         batch._check_shards(cache, problem.lengths.num_tokens)
     return backends.attend(backend, problem)

@@ -193,14 +193,16 @@ class Batch:
         real = (token >= starts[0]) & (token < ends[-1])
         return request, jnp.where(real, token + (self.seq_lens - ends)[request], 0), real
 
-    def validate(self, cache: "KVCache", *, num_tokens: int | None = None) -> None:
+    def validate(self, cache: "KVCache", *, num_tokens: int | None = None, sliding_window: int | None = None) -> None:
         """Raise a `ValueError` that names the first request which does not fit `cache`, or `num_tokens` query rows.
 
-        It reads the values on the host. Inside `jax.jit`, set `JAXATTN_CHECK=1` instead.
+        With a `sliding_window`, pages behind it may be -1. It reads the values on the host.
+        Inside `jax.jit`, set `JAXATTN_CHECK=1` instead.
         """
         if checks.is_traced(self):
             raise TypeError("batch.validate needs values, but the batch is traced; under jax.jit set JAXATTN_CHECK=1")
-        self._check(cache.num_pages, cache.page_size, num_tokens)
+        left = None if sliding_window is None else checks.static_int("sliding_window", sliding_window, minimum=1) - 1
+        self._check(cache.num_pages, cache.page_size, num_tokens, left)
         self._check_shards(cache, num_tokens)
 
     def _check_shards(self, cache: "KVCache", num_tokens: int | None) -> None:
@@ -208,7 +210,7 @@ class Batch:
             check = functools.partial(cache.sharding.check_batch, cache._pool, num_tokens)
             checks.on_host(check, self.query_start_loc, self.seq_lens, self.block_table)
 
-    def _check(self, num_pages: int, page_size: int, num_tokens: int | None) -> None:
+    def _check(self, num_pages: int, page_size: int, num_tokens: int | None, left: int | None = None) -> None:
         def check(starts: np.ndarray, seq_lens: np.ndarray, table: np.ndarray) -> None:
             check_offsets("query_start_loc", starts, num_tokens)
             capacity = table.shape[1] * page_size
@@ -218,6 +220,9 @@ class Batch:
                     f"(block_table has {table.shape[1]} columns, and pages hold {page_size} tokens)"
                 )
             used = np.arange(table.shape[1]) * page_size < seq_lens[:, None]
+            if left is not None:
+                first_seen = seq_lens.astype(np.int64) - np.diff(starts) - left
+                used &= (table != -1) | (np.arange(table.shape[1]) >= first_seen[:, None] // page_size)
             for request, column in np.argwhere(used & ((table < 0) | (table >= num_pages)))[:1]:
                 raise ValueError(
                     f"request {request}: block_table[{request}, {column}] is {table[request, column]}, "

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -84,6 +86,12 @@ def test_validate_and_run_time_checks_name_the_request_and_the_value(monkeypatch
         jax.block_until_ready(jax.jit(lambda slots: cache.write(q, q, slots))(np.array([0, 40])))
     with pytest.raises(ValueError, match="request 0: key_start_loc reaches 3"):
         ja.varlen_attention(q, q, q, [0, 2], [0, 3])
+
+    trimmed = ja.Batch([0, 2], [8], [[-1, 3]])  # position 6 sees back to 4 in a window of 3, and to 3 in one of 4
+    for check in functools.partial(trimmed.validate, cache), functools.partial(ja.paged_attention, q, cache, trimmed):
+        check(sliding_window=3)
+        with pytest.raises(ValueError, match=r"block_table\[0, 0\] is -1"):
+            check(sliding_window=4)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,9 @@ def only_defaults[F: Callable[..., Any]](names: str) -> Callable[[F], F]:
         def guarded(*args: Any, **kwargs: Any) -> Any:
             for name, value in signature.bind(*args, **kwargs).arguments.items():
                 default = defaults.get(name, value)
-                if value is not default and not (isinstance(value, int | float | str) and value == default):
+                if value is not default and not (
+                    isinstance(value, int | float | str | np.generic) and value == default
+                ):
                     raise NotImplementedError(f"jaxattn does not implement {name}; leave it at {default!r}")
             return fn(*args, **kwargs)
 

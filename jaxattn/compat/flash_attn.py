@@ -15,9 +15,11 @@ import numpy as np
 from jaxattn import checks
 from jaxattn.attention import paged_attention, varlen_attention
 from jaxattn.batch import Batch
+from jaxattn.cache import KVCache
 from jaxattn.compat.common import distance, only_defaults, output_dtype, query_scale, store, wrap
-from jaxattn.descale import Descales
+from jaxattn.descale import Descales, per_row
 from jaxattn.pool import DTYPE_NAMES
+from jaxattn.quant import fp8
 from jaxattn.ragged import offsets
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache", "reshape_and_cache_flash"]
@@ -145,15 +147,17 @@ def flash_attn_with_kvcache(
         raise ValueError("k and v need cache_seqlens, to say where they go")
     given = table.shape[1] * cache.page_size if cache_seqlens is None else cache_seqlens
     lengths = jnp.broadcast_to(checks.indices("cache_seqlens", given, min(np.ndim(given), 1)), (requests,))
+    appended = 0 if k is None else k.shape[1]
+    lengths += appended
+    new = Batch(np.arange(requests + 1) * appended, lengths, table)
+    if not checks.is_traced(new):
+        left = distance("window_size", window_size[0]) if window_size else None
+        new.validate(cache, sliding_window=None if left is None else left + 1 + tokens)
 
     if k is not None:
-        lengths += k.shape[1]
-        appended = Batch(np.arange(requests + 1) * k.shape[1], lengths, table)
-        if not checks.is_traced(appended):
-            appended.validate(cache)
-        slots = appended.slots(requests * k.shape[1], cache.page_size)
-        k, v = (x.reshape(-1, *x.shape[2:]) for x in (k, v))
-        k_cache, v_cache = store(cache, k, v, slots, k_cache)
+        descales = Descales.parse(requests, cache.num_kv_heads, None, k_descale, v_descale)
+        k, v = (_for_cache(x, descale, cache, new) for x, descale in ((k, descales.k), (v, descales.v)))
+        k_cache, v_cache = store(cache, k, v, new.slots(len(k), cache.page_size), k_cache)
     flat = q.reshape(-1, *head)
     options = {"softmax_scale": softmax_scale, "causal": causal, "window_size": window_size, "softcap": softcap}
     options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale, "fa_version": fa_version}
@@ -168,6 +172,14 @@ def flash_attn_with_kvcache(
         results = [result.reshape(q.shape)]
     results += [] if k is None else [k_cache, v_cache]
     return tuple(results) if len(results) > 1 else results[0]
+
+
+def _for_cache(x: Any, descale: jax.Array | None, cache: KVCache, new: Batch) -> Any:
+    """`[B, n, Hkv, D]` as rows. What is about to become fp8 is divided by the descale that will multiply it."""
+    x = x.reshape(-1, *x.shape[2:])
+    if descale is None or x.dtype in fp8.FORMATS or cache.dtype not in fp8.FORMATS:
+        return x
+    return x.astype(jnp.float32) / per_row(descale, new.query_start_loc, x.shape)
 
 
 def reshape_and_cache_flash(

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn import checks
-from jaxattn.attention import paged_attention
 from jaxattn.batch import Batch
 from jaxattn.compat.common import distance, only_defaults, output_dtype, query_scale, store, wrap
 from jaxattn.compat.flashinfer_wrappers import (
     BatchDecodeWithPagedKVCacheWrapper,
     BatchPrefillWithPagedKVCacheWrapper,
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
+    attend,
     check_lse,
     in_base_2,
 )
@@ -98,7 +98,7 @@ def trtllm_batch_decode_with_kv_cache(
     }
     cache, batch = wrap(kv_cache, kv_layout, v_scale=bmm2_scale), Batch(cum_seq_lens_q, seq_lens, block_tables)
     options |= {"q_scale": query_scale(query), "out_dtype": output_dtype(query, out, out_dtype)}
-    return in_base_2(paged_attention(query, cache, batch, **options))
+    return in_base_2(attend(query, cache, batch, **options))
 
 
 @only_defaults(
@@ -149,7 +149,7 @@ def trtllm_batch_context_with_kv_cache(
     window = distance("window_left", window_left), distance("window_right", window_right)
     options = {"causal": causal, "scale": bmm1_scale, "window": window, "sinks": sinks, "return_lse": return_lse}
     options |= {"q_scale": query_scale(query), "out_dtype": output_dtype(query, out, out_dtype)}
-    return in_base_2(paged_attention(query, cache, batch, **options))
+    return in_base_2(attend(query, cache, batch, **options))
 
 
 def append_paged_kv_cache(

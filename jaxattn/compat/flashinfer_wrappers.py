@@ -14,9 +14,11 @@ from jaxattn import checks
 from jaxattn.attention import paged_attention
 from jaxattn.backends.selection import BACKENDS
 from jaxattn.batch import Batch
+from jaxattn.cache import KVCache
 from jaxattn.compat.common import distance, only_defaults, output_dtype, parse_dtype, query_scale, wrap
 from jaxattn.options import static_field
 from jaxattn.pool import axis_names
+from jaxattn.quant import fp8
 
 # What the decode wrapper's `plan` takes by position, after `page_size`.
 _DECODE_POSITIONAL = (
@@ -30,6 +32,7 @@ _DECODE_POSITIONAL = (
 class _Plan:
     batch: Batch
     scale: Any
+    rows: int | None = static_field()  # of q, where the plan fixes them
     sizes: tuple[int, int, int, int] = static_field()  # query heads, KV heads, head size, page size
     dtypes: tuple[np.dtype, np.dtype, np.dtype | None] = static_field()  # of q, the cache and the output
     causal: bool = static_field()
@@ -98,17 +101,20 @@ class _Wrapper:
                 f"the plan has (heads, KV heads, head size, page size) {plan.sizes} and q_data_type {plan.dtypes[0]}, "
                 f"but the arguments have {found} and {q.dtype}"
             )
+        if plan.rows not in (None, len(q)):
+            raise ValueError(f"q must have the plan's B * q_len_per_req = {plan.rows} rows, got {len(q)}")
+        left = distance("window_left", plan.window_left)
         if not checks.is_traced(plan.batch):
             self._captured |= checks.is_traced(q, data)
             if not checks.is_traced(q, data):
-                plan.batch.validate(cache, num_tokens=len(q))
-        return paged_attention(
+                plan.batch.validate(cache, num_tokens=len(q), sliding_window=None if left is None else left + 1)
+        return attend(
             q,
             cache,
             plan.batch,
             causal=plan.causal,
             scale=plan.scale,
-            window=(distance("window_left", plan.window_left), None),
+            window=(left, None),
             soft_cap=plan.soft_cap,
             alibi_slopes=_standard_slopes(plan.sizes[0]) if plan.alibi else None,
             q_scale=query_scale(q, scales[0]),
@@ -197,7 +203,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
         csr = paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len
         sizes, dtypes = (num_qo_heads, num_kv_heads, head_dim_qk, page_size), (q_data_type, kv_data_type, o_data_type)
         options = {"scale": sm_scale, "causal": causal, "window_left": window_left, "soft_cap": logits_soft_cap}
-        return self._make_plan(qo_indptr, csr, sizes, dtypes, pos_encoding_mode, **options)
+        return self._make_plan(qo_indptr, csr, sizes, dtypes, pos_encoding_mode, rows=None, **options)
 
     @only_defaults(
         "lse_base lse_layout enable_pdl kv_cache_sf skip_softmax_threshold_scale_factor use_fp16_softmax "
@@ -311,7 +317,8 @@ class BatchDecodeWithPagedKVCacheWrapper(_Wrapper):
         q_dtype, kv_dtype = (data_type if x is None else x for x in (q_data_type, kv_data_type))
         sizes, dtypes = (num_qo_heads, num_kv_heads, head_dim, page_size), (q_dtype, kv_dtype, o_data_type)
         options = {"scale": sm_scale, "causal": True, "window_left": window_left, "soft_cap": logits_soft_cap}
-        return self._make_plan(starts, (indptr, indices, last_page_len), sizes, dtypes, pos_encoding_mode, **options)
+        csr = indptr, indices, last_page_len
+        return self._make_plan(starts, csr, sizes, dtypes, pos_encoding_mode, rows=int(starts[-1]), **options)
 
     @only_defaults("enable_pdl q_len_per_req skip_softmax_threshold_scale_factor kv_cache_sf")
     def run(
@@ -352,6 +359,17 @@ class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWra
     ) -> None:
         buffers = indptr_buffer, indices_buffer, last_page_len_buffer
         super().__init__(workspace_buffer, kv_layout, True, use_tensor_cores, *buffers)
+
+
+def attend(q: Any, cache: KVCache, batch: Batch, *, out_dtype: np.dtype | None, **options: Any) -> Any:
+    """`paged_attention` with FlashInfer's outputs, which have q's dtype by default, and so may be fp8."""
+    dtype = q.dtype if out_dtype is None else out_dtype
+    if dtype not in fp8.FORMATS:
+        return paged_attention(q, cache, batch, out_dtype=out_dtype, **options)
+    return_lse = options.pop("return_lse")
+    out, lse = paged_attention(q, cache, batch, out_dtype=jnp.float32, return_lse=True, **options)
+    out = fp8.encode(out, jnp.float32(1), dtype).view(dtype)
+    return (out, lse) if return_lse else out
 
 
 def in_base_2(result: Any) -> Any:

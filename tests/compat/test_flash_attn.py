@@ -51,6 +51,12 @@ def test_with_kvcache_appends_first_and_returns_the_caches(paged):
     np.testing.assert_array_equal(after, case.pool[0])
 
 
+def test_what_is_appended_to_an_fp8_cache_is_divided_by_its_descale():
+    ones, cache = np.ones((1, 1, 1, 16), BF16), np.zeros((1, 4, 1, 16), E4M3)
+    out, k, v = flash_attn_with_kvcache(ones, cache, cache, ones, ones, cache_seqlens=0, k_descale=2.0, v_descale=0.25)
+    assert [float(x[0, 0, 0, 0]) for x in (out, k, v)] == [1, 0.5, 4]
+
+
 def test_reshape_and_cache_flash():
     key, empty = np.zeros((3, 1, 16), F32), np.zeros((2, 4, 1, 16), np.uint8)
     key[0, 0, :4] = 1, 0.3, -100, 300
@@ -68,3 +74,5 @@ def test_refusals():
         flash_attn_varlen_func(x, x, x, 2, [0, 2], 2, [0, 2], [2])
     with pytest.raises(ValueError, match="seq_lens is 3"):
         flash_attn_with_kvcache(*[x[None]] * 5, cache_seqlens=1)
+    with pytest.raises(ValueError, match="seq_lens is 3"):
+        flash_attn_with_kvcache(*[x[None]] * 3, cache_seqlens=3, num_splits=np.int32(0))

@@ -119,6 +119,13 @@ def test_trtllm_calls():
     np.testing.assert_allclose(lse[0], 3.0, rtol=1e-6)
 
 
+def test_the_output_of_fp8_queries_is_fp8_by_default_and_saturates():
+    q, kv = np.ones((1, 1, 16), E4M3), np.ones((1, 2, 1, 4, 16), E4M3)
+    for scale, options, want in (3.1, {}, 3), (1e3, {}, 448), (3.1, {"out_dtype": F32}, 3.1):
+        out = ours.trtllm_batch_decode_with_kv_cache(q, kv, None, [[0]], [4], 4, 1.0, scale, **options)
+        assert out.dtype == options.get("out_dtype", E4M3) and float(out[0, 0, 0]) == pytest.approx(want)
+
+
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
 def test_append(layout):
     case = Case([(1, 9), (1, 6)], dtype=F32, **SIZES)
@@ -149,6 +156,7 @@ def test_what_is_not_implemented_or_does_not_match_the_plan_raises():
         (NotImplementedError, "ROPE_LLAMA", lambda: wrapper.plan(*plan, "ROPE_LLAMA")),
         (NotImplementedError, "'fa2'", lambda: ours.BatchPrefillWithPagedKVCacheWrapper(None, backend="fa2")),
         (ValueError, "float16", lambda: wrapper.plan(*plan).run(*arguments)),
+        (ValueError, "1 rows, got 2", lambda: wrapper.plan(*plan, q_data_type=BF16).run(case.q[[0, 0]], arguments[1])),
         (ValueError, "return_lse=True", lambda: wrapper.plan(*plan).run(*arguments, lse=np.zeros((1, 6)))),
         (NotImplementedError, "kv_cache_sf", lambda: wrapper.run(*arguments, kv_cache_sf=np.zeros(2))),
     ]:
