@@ -6,7 +6,8 @@ returns their new values. Inside another `jax.jit` it is part of that program. P
 """
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -110,6 +111,17 @@ class InputBatch:
         )
 
 
+def _takes_lists[F: Callable[..., Any]](fn: F) -> F:
+    def convert(value: Any) -> Any:
+        return jnp.asarray(value) if isinstance(value, list | tuple) else value
+
+    @functools.wraps(fn)
+    def on_arrays(*args: Any, **kwargs: Any) -> Any:
+        return fn(*map(convert, args), **{name: convert(value) for name, value in kwargs.items()})
+
+    return on_arrays  # type: ignore[return-value]
+
+
 @jax.jit(donate_argnums=0)
 def _fill_dummy(buffers: InputBuffers, starts: Array) -> InputBuffers:
     used = jnp.arange(len(buffers.input_ids)) < starts[-1]
@@ -120,6 +132,7 @@ def _fill_dummy(buffers: InputBuffers, starts: Array) -> InputBuffers:
 
 
 @jax.jit(donate_argnames=("input_ids", "next_prefill_tokens"))
+@_takes_lists
 def prepare_prefill_inputs(
     input_ids: Array,
     next_prefill_tokens: Array,
@@ -143,6 +156,7 @@ def prepare_prefill_inputs(
 
 
 @jax.jit(donate_argnames=("pos", "seq_lens"), keep_unused=True)
+@_takes_lists
 def prepare_pos_seq_lens(
     idx_mapping: Array, query_start_loc: Array, num_computed_tokens: Array, pos: Array, seq_lens: Array
 ) -> tuple[Array, Array]:
@@ -157,6 +171,7 @@ def prepare_pos_seq_lens(
 
 
 @jax.jit(donate_argnames="input_ids", static_argnames="num_logits")
+@_takes_lists
 def combine_sampled_and_draft_tokens(
     input_ids: Array,
     idx_mapping: Array,
@@ -184,6 +199,7 @@ def combine_sampled_and_draft_tokens(
 
 
 @jax.jit(static_argnames=("total_num_logits", "max_expand_len"))
+@_takes_lists
 def expand_idx_mapping(idx_mapping: Array, total_num_logits: int, cu_num_logits: Array, max_expand_len: int) -> Array:
     """Each entry's row, once for each of its logits, of which it has at most `max_expand_len`. Spare ones are -1."""
     checks.static_int("max_expand_len", max_expand_len, minimum=1)
@@ -192,6 +208,7 @@ def expand_idx_mapping(idx_mapping: Array, total_num_logits: int, cu_num_logits:
 
 
 @jax.jit(donate_argnames="num_sampled")
+@_takes_lists
 def get_num_sampled_and_rejected(
     num_sampled: Array, seq_lens: Array, cu_num_logits: Array, idx_mapping: Array, prefill_len: Array
 ) -> tuple[Array, Array]:
@@ -202,6 +219,7 @@ def get_num_sampled_and_rejected(
 
 
 @jax.jit(donate_argnames=("num_computed_tokens", "last_sampled_tokens", "output_bin_counts"))
+@_takes_lists
 def post_update(
     idx_mapping: Array,
     num_computed_tokens: Array,

@@ -98,11 +98,18 @@ class Attention:
             raise ValueError(f"a layer of kind {self.kind!r} needs k and v here, since it reads no cache")
         if paged and batch.num_requests and not batch.max_pages:
             raise ValueError(f"the step has no pages for a layer of kind {self.kind!r}, but its cache is not empty")
+        if paged and cache is not None and step.page_size not in (None, cache.page_size):
+            raise ValueError(
+                f"the step is for pages of {step.page_size} tokens, but the cache's have {cache.page_size}"
+            )
 
         kv_heads = new[0].shape[1] if cache is None else cache.num_kv_heads
         descales = Descales.parse(batch.num_requests, kv_heads, q_descale, k_descale, v_descale)
-        quantised = cache is not None and cache.dtype in fp8.FORMATS
-        if not quantised and any(x is not None for x in (self.q_scale, *descales)):
+        if (
+            cache is not None
+            and cache.dtype not in fp8.FORMATS
+            and any(x is not None for x in (self.q_scale, *descales))
+        ):
             raise ValueError("q_scale and the descales are for an fp8 cache")
         options = {"causal": self.kind == "decoder", "out_dtype": None if queries.itemsize == 1 else queries.dtype}
         options |= {name: getattr(self, name) for name in _OPTIONS}

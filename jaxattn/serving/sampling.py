@@ -52,7 +52,7 @@ def _nucleus(probabilities: jax.Array, top_p: float) -> jax.Array:
 
     def try_bit(i: jax.Array, threshold: jax.Array) -> jax.Array:
         higher = threshold | jnp.int32(1 << 29) >> i
-        enough = jnp.where(bits >= higher, probabilities, 0).sum(axis=1, keepdims=True) >= top_p
+        enough = jnp.where(bits >= higher, probabilities, 0).sum(axis=1, keepdims=True) >= max(top_p, 1e-30)
         return jnp.where(enough, higher, threshold)
 
     return bits >= lax.fori_loop(jnp.int32(0), jnp.int32(30), try_bit, jnp.zeros((len(bits), 1), jnp.int32))

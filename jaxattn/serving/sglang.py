@@ -48,10 +48,11 @@ def make_step(
             "target_verify": `num_draft_tokens` more tokens each. "extend" and "draft_extend": the last
             `extend_seq_lens` tokens are new, which for "extend" defaults to all of them.
         req_to_token: `[max_reqs, max_context_len]`: the slot of each position of each row.
-        req_pool_indices: `[B]`: each request's row.
+        req_pool_indices: `[B]`: each request's row. -1 is padding, whose tokens see no key and have slot -1.
         seq_lens: `[B]`, as SGLang gives them for the mode.
         page_size: The cache's.
-        out_cache_loc: `[T]`: where the new tokens go. By default they are looked up in `req_to_token`.
+        out_cache_loc: `[T]`: where the new tokens go. By default they are looked up in `req_to_token`, so a
+            batch that is padded with a real row, as SGLang's replays are, must give it.
         full_to_swa: The slot in the windowed layers' pool for each slot of the full one. It makes `Step.windowed`.
         num_tokens: `T`, which the extend modes need under `jax.jit` unless `out_cache_loc` shows it.
         max_pages: The table's width. It defaults to the longest request's, or under `jax.jit` to the most possible.
@@ -70,9 +71,13 @@ def make_step(
         lengths += checks.indices("draft_step", draft_step, 0) + 1
     elif mode.endswith("extend"):
         queries = lengths if extend_seq_lens is None else checks.indices("extend_seq_lens", extend_seq_lens, 1)
-        needed = 0 if checks.is_traced(queries) else int(queries.sum())
+        needed = 0 if checks.is_traced(queries) else int(np.sum(np.asarray(queries)))
     if not rows.shape == lengths.shape == queries.shape:
         raise ValueError(f"each array of requests must have shape [B], got {rows.shape, lengths.shape, queries.shape}")
+    if extend_seq_lens is not None and not checks.is_traced(queries, lengths):
+        new, total = np.asarray(queries), np.asarray(lengths)
+        for b in np.flatnonzero((new < 0) | (new > total))[:1]:
+            raise ValueError(f"request {b}: extend_seq_lens is {new[b]}, but must be from 0 to seq_lens, {total[b]}")
 
     slots = None if out_cache_loc is None else checks.indices("out_cache_loc", out_cache_loc, 1)
     if num_tokens is None and slots is None and mode.endswith("extend") and checks.is_traced(queries):
@@ -84,22 +89,30 @@ def make_step(
 
     width = _table_width(slots_of.shape, rows, lengths, page_size, max_pages)
     first_slots = slots_of.at[rows[:, None], jnp.arange(width)[None] * page_size].get(mode="fill", fill_value=0)
+    lengths = jnp.where((rows >= 0) & (rows < len(slots_of)), lengths, 0)
     batch = Batch(offsets(queries), lengths, first_slots // page_size)
     slots = batch.slots(size, page_size) if slots is None else slots
-    positions, windowed = batch.positions(size), None
+    positions, windowed = jnp.maximum(batch.positions(size), 0), None
     if full_to_swa is not None:
         mapping = checks.indices("full_to_swa", full_to_swa, 1)
         table, places = (_translate(mapping, x) for x in (first_slots, slots))
-        windowed = Step(Batch(batch.query_start_loc, lengths, table // page_size), places, positions)
-    return Step(batch, slots, positions, windowed)
+        windowed = Step(
+            Batch(batch.query_start_loc, lengths, table // page_size), places, positions, page_size=page_size
+        )
+    return Step(batch, slots, positions, windowed, page_size=page_size)
 
 
-def make_draft_steps(num_steps: int, *batch: Any, **options: Any) -> list[Step]:
-    """The `num_steps - 1` "draft_decode" steps of a chain of drafts. The rest are `make_step`'s arguments."""
-    count = checks.static_int("num_steps", num_steps, minimum=1) - 1
-    if "out_cache_loc" in options:
-        raise ValueError("out_cache_loc differs between draft steps; leave it out, or call make_step for each")
-    return [make_step("draft_decode", *batch, draft_step=i, **options) for i in range(count)]
+def make_draft_steps(num_steps: int, *batch: Any, out_cache_loc: Indices | None = None, **options: Any) -> list[Step]:
+    """The `num_steps - 1` "draft_decode" steps of a chain of drafts. The rest are `make_step`'s arguments.
+
+    `out_cache_loc` is `[B * num_steps]`, as in SGLang: each request's slots, one for each step.
+    """
+    count = checks.static_int("num_steps", num_steps, minimum=1)
+    slots = None if out_cache_loc is None else checks.indices("out_cache_loc", out_cache_loc, 1)
+    if slots is not None and len(slots) % count:
+        raise ValueError(f"out_cache_loc must have num_steps = {count} entries for each request, got {len(slots)}")
+    each = [None if slots is None else slots[i::count] for i in range(count - 1)]
+    return [make_step("draft_decode", *batch, draft_step=i, out_cache_loc=own, **options) for i, own in enumerate(each)]
 
 
 def layers_mapping(windowed: Sequence[bool]) -> list[tuple[int, bool]]:
@@ -126,7 +139,7 @@ def _table_width(
         least, default = 0, -(-shape[1] // page_size)
     else:
         rows_, lengths_ = np.asarray(rows), np.asarray(lengths)
-        for b in np.flatnonzero((rows_ < 0) | (rows_ >= shape[0]) | (lengths_ > shape[1]))[:1]:
+        for b in np.flatnonzero((rows_ < -1) | (rows_ >= shape[0]) | (lengths_ < 0) | (lengths_ > shape[1]))[:1]:
             raise ValueError(f"request {b}: row {rows_[b]}, of length {lengths_[b]}, is outside req_to_token {shape}")
         least = default = -(-int(lengths_.max(initial=0)) // page_size)
     return default if max_pages is None else checks.static_int("max_pages", max_pages, minimum=least)

@@ -44,6 +44,7 @@ class Step:
         windowed: The same step in the slots and pages of a second pool, for layers with a sliding window.
         encoder: For encoder and cross-attention layers.
         placeholders: For each modality, int32 `[T]`: the row of its embeddings that a token stands for, or -1.
+        page_size: What the slots were computed for. A layer refuses a cache with another.
     """
 
     batch: Batch
@@ -52,10 +53,12 @@ class Step:
     windowed: "Step | None" = None
     encoder: Encoder | None = None
     placeholders: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    page_size: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def from_batch(cls, batch: Batch, num_tokens: int, page_size: int) -> Self:
-        return cls(batch, *_slots_and_positions(batch, num_tokens, page_size))
+        slots, positions = _slots_and_positions(batch, num_tokens, page_size)
+        return cls(batch, slots, positions, page_size=page_size)
 
     @classmethod
     def from_lengths(
@@ -148,7 +151,7 @@ class Step:
         if media.keys() != self.placeholders.keys():
             raise ValueError(f"the step has placeholders for {list(self.placeholders)}, but got {list(media)}")
         for name, rows in self.placeholders.items():
-            if not checks.is_traced(rows) and (last := int(rows.max(initial=-1))) >= len(media[name]):
+            if not checks.is_traced(rows) and (last := int(np.asarray(rows).max(initial=-1))) >= len(media[name]):
                 raise ValueError(f"{name} has {len(media[name])} rows, but a placeholder stands for row {last}")
             if len(media[name]):
                 taken = jnp.asarray(media[name], tokens.dtype).at[rows].get(mode="fill", fill_value=jnp.nan)
@@ -190,6 +193,7 @@ class Step:
             self.windowed and self.windowed._part(first, stop, first_token, stop_token, prefill),
             encoder,
             {name: rows[tokens] for name, rows in self.placeholders.items()} if prefill else {},
+            self.page_size,
         )
 
 

@@ -42,6 +42,13 @@ def test_the_operations_in_order(padding):
     assert {place: n for place, n in np.ndenumerate(counts) if n} == {(2, 5): 2, (0, 8): 1, (3, 3): 1}
 
 
+def test_lists_are_accepted():
+    sampled, rejected = ops.get_num_sampled_and_rejected(
+        jnp.array([2, 1]), [8, 5], [0, 3, 4], [1, 0], prefill_len=[8, 4]
+    )
+    assert (sampled.tolist(), rejected.tolist()) == ([2, 0], [1, 0])
+
+
 def test_the_dummy_batch():
     buffers = InputBuffers(6, 12)
     buffers.input_ids += 7

@@ -41,6 +41,11 @@ def test_chunks_a_profile_run_and_an_unsaved_step_equal_a_whole_prefill():
     assert_close(flat.reshape(9, 4, 16), want, 1e-5)
 
 
+def test_an_fp8_layers_profile_run_needs_no_cache():
+    rounded = (Q * 2).astype(E4M3).astype(F32) / 2
+    assert_close(call(Attention(q_scale=0.5), None, WHOLE, Q, K, V)[1], expected(rounded), 1e-5)
+
+
 def test_the_engines_paddings_and_a_shortened_table_change_no_real_row():
     layer = Attention(sliding_window=2)
     cache, _ = call(layer, new_cache(), WHOLE, Q, K, V)
@@ -109,6 +114,7 @@ def test_inside_a_flax_module():
         (Attention("encoder_only"), WHOLE, (Q,), "needs k and v"),
         (Attention(), WHOLE, (Q[:8], K, V), "q must have the step's 9 rows"),
         (Attention(q_scale=2.0), WHOLE, (Q, K, V), "for an fp8 cache"),
+        (Attention(), Step.from_lengths([9], [9], [[1]], 16), (Q, K, V), "for pages of 16 tokens"),
         (Attention(sliding_window=2, window_pool=True), WHOLE, (Q, K, V), "no second pool"),
     ],
 )

@@ -84,6 +84,30 @@ def test_sglang_multi_step_drafting():
     assert [step.batch.seq_lens.tolist() for step in sglang.make_draft_steps(3, *SGLANG)] == [[7, 4], [8, 5]]
 
 
+def test_sglang_padding_touches_no_real_page():
+    replay = REQ_TO_TOKEN, [0, 1, 0], [6, 3, 1], 4  # SGLang pads with row 0, length 1 and slot 0
+    steps = sglang.make_draft_steps(3, *replay, out_cache_loc=[6, 7, 20, 11, 16, 17, 0, 0, 0])
+    assert [step.slots.tolist() for step in steps] == [[6, 11, 0], [7, 16, 0]]
+
+    def verify(rows):
+        return sglang.make_step("target_verify", REQ_TO_TOKEN, rows, [6, 1], 4, num_draft_tokens=2)
+
+    for step in verify([0, -1]), jax.jit(verify)(np.array([0, -1])), jax.jit(verify)(np.array([0, 2])):
+        assert (step.slots.tolist(), step.batch.seq_lens.tolist()) == ([6, 7, -1, -1], [8, 0])
+
+
+def test_a_jitted_function_may_close_over_known_values():
+    new, step = jax.numpy.array([2, 3]), Step.from_lengths([2], [2], None, 4, placeholders={"image": [[(1, 1)]]})
+    assert jax.jit(lambda: sglang.make_step("extend", *SGLANG, extend_seq_lens=new))().slots.tolist() == [
+        4,
+        5,
+        8,
+        9,
+        10,
+    ]
+    assert jax.jit(lambda x: step.embed(x, image=np.ones((1, 1))))(np.zeros((2, 1))).tolist() == [[0], [1]]
+
+
 def test_sglang_windowed_pool():
     full_to_swa = np.zeros((6, 4), int)
     full_to_swa[[1, 2, 4]] = np.arange(24).reshape(6, 4)[[2, 1, 4]]
@@ -101,6 +125,7 @@ def test_sglang_windowed_pool():
         ("target_verify", {}, "needs num_draft_tokens"),
         ("target_verify", {"num_draft_tokens": 7}, "request 0: row 0, of length 13"),
         ("decode", {"out_cache_loc": [5]}, "at least 2"),
+        ("extend", {"extend_seq_lens": [2, 4]}, "request 1: extend_seq_lens is 4"),
     ],
 )
 def test_sglang_refusals(mode, options, message):
