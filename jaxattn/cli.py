@@ -61,6 +61,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _name(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    return text
+
+
 def _add_engine_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("sampling").add_argument
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which takes the likeliest token")
@@ -68,8 +74,8 @@ def _add_engine_flags(command: argparse.ArgumentParser) -> None:
     add("--seed", type=_count, default=0, metavar="N", help="default: 0")
 
     add = command.add_argument_group("speed and memory, which do not change the tokens").add_argument
-    add("--speculate", type=_count, default=0, metavar="N", help="drafts per step, by prompt lookup or the draft model")
-    add("--draft-model", metavar="ID_OR_DIR", help="a smaller model with the same vocabulary; 4 drafts by default")
+    add("--speculate", type=_count, metavar="N", help="drafts per step, by prompt lookup or the draft model")
+    add("--draft-model", type=_name, metavar="ID_OR_DIR", help="a smaller model with the same vocabulary; 4 drafts")
     add("--tensor-parallel", type=_positive, default=1, metavar="N", help="devices to divide the model among")
     add("--chunk-size", type=_positive, default=128, metavar="N", help="tokens per step; default: %(default)s")
     add("--max-requests", type=_positive, default=32, metavar="N", help="per step; default: %(default)s")
@@ -86,8 +92,9 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("generate", help="generate text from a Llama-family checkpoint")
     command.set_defaults(run=generate)
     command.add_argument("prompts", nargs="*", metavar="PROMPT")
-    command.add_argument("--prompts", dest="prompts_file", metavar="FILE", help="one to a line, or JSON Lines")
-    command.add_argument("--model", default=DEFAULT_MODEL, metavar="ID_OR_DIR", help="default: %(default)s")
+    lines = "one to a line, or JSON Lines; may be repeated"
+    command.add_argument("--prompts", dest="files", type=_name, action="append", default=[], metavar="FILE", help=lines)
+    command.add_argument("--model", type=_name, default=DEFAULT_MODEL, metavar="ID_OR_DIR", help="default: %(default)s")
     command.add_argument("--backend", default="auto", choices=("auto", *BACKENDS), help="default: auto")
     command.add_argument("--max-new-tokens", type=_positive, default=64, metavar="N", help="default: %(default)s")
     command.add_argument("--dtype", choices=("float32", "bfloat16"), help="default: float32 on a CPU, if possible")
@@ -116,9 +123,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # an answer is not lost to a terminal that lacks its characters
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
-    args = parser.parse_args(argv)
-    if args.command == "generate" and not args.prompts and not args.prompts_file:
-        parser.error("generate needs a PROMPT or --prompts FILE")
+    args, rest = parser.parse_known_args(argv)
+    if rest and (args.command != "generate" or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if args.command == "generate":
+        args.prompts += rest  # argparse stops collecting them at a flag
+        if not args.prompts and not args.files:
+            parser.error("generate needs a PROMPT or --prompts FILE")
     try:
         if args.run(args) is False:
             return 1

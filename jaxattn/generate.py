@@ -43,6 +43,8 @@ def generate(args: argparse.Namespace) -> bool:
     check_sampling(args.temperature, args.top_p)
     if args.top_p < 1 and not args.temperature:
         raise ValueError("--top-p needs a --temperature above 0")
+    if args.draft_model and args.speculate == 0:
+        raise ValueError("--draft-model needs a --speculate of at least 1")
     mesh = parallel.make_mesh(args.tensor_parallel) if args.tensor_parallel > 1 else None
     target = current_target()
     backend = choose(args.backend, target).require()
@@ -58,20 +60,18 @@ def generate(args: argparse.Namespace) -> bool:
         Tokenizer(checkpoints[1]).vocabulary,
     ):
         raise ValueError(f"the draft model {args.draft_model!r} does not have the vocabulary of {args.model!r}")
-    prompts = [tokenizer.encode(text, chat=args.chat) for text in texts]
-    for number, prompt in enumerate(prompts, start=1):
-        try:
-            check_prompt(configs[0], prompt, args.max_new_tokens, configs[0].max_length)
-        except ValueError as error:
-            raise ValueError(f"prompt {number} {error}") from None
+    admitted = _admit(configs[0], [tokenizer.encode(text, chat=args.chat) for text in texts], args.max_new_tokens)
+    if not admitted:
+        return False
 
+    prompts = list(admitted.values())
     settings = settings_for(args, prompts, checkpoints[0].stop_tokens())
     models = [_load(config, each, dtype, mesh) for config, each in zip(configs, checkpoints, strict=True)]
     if target.platform == "cpu":
         models = [m.scanned() if _is_short_job(m, settings, prompts, args.max_new_tokens) else m for m in models]
     engine = Engine(models[0], settings, *models[1:])
     requests: dict[int, Request] = {}
-    for index, prompt in enumerate(prompts):
+    for index, prompt in admitted.items():
         try:
             requests[index] = engine.add(prompt, args.max_new_tokens, seed=_seed(args.seed, index))
         except ValueError as error:
@@ -94,12 +94,12 @@ def generate(args: argparse.Namespace) -> bool:
         note("; ".join(f"{name}: {count}" for name, count in counts.items()).capitalize())
     count = sum(len(request.generated) for request in requests.values())
     note(f"Backend {backend} on {target.name}: {count} new tokens in {seconds:.1f} s, {count / seconds:.1f} tokens/s")
-    return served == len(prompts)
+    return served == len(texts)
 
 
 def settings_for(args: argparse.Namespace, prompts: Sequence[Sequence[int]], stop_tokens: frozenset[int]) -> Settings:
     """The smallest engine that serves the prompts without waiting for pages, unless the flags say otherwise."""
-    speculate = args.speculate or _DRAFTS * bool(args.draft_model)
+    speculate = min(args.speculate or _DRAFTS * bool(args.draft_model), args.max_new_tokens, args.chunk_size)
     requests = min(args.max_requests, len(prompts))
     lengths = sorted(len(prompt) + args.max_new_tokens for prompt in prompts)
     # A step is padded to one of two sizes: what decoding needs, or a whole chunk.
@@ -130,12 +130,25 @@ def _load(config: Config, checkpoint: Checkpoint, dtype: str, mesh: Mesh | None)
 
 
 def _texts(args: argparse.Namespace) -> list[str]:
-    if not args.prompts_file:
-        return args.prompts
-    texts, unused = read_prompts(args.prompts_file)
-    if unused:
-        note(f"jaxattn: warning: these fields of {args.prompts_file} are not used: {', '.join(sorted(unused))}")
-    return args.prompts + texts
+    texts = list(args.prompts)
+    for file in args.files:
+        more, unused = read_prompts(file)
+        texts += more
+        if unused:
+            note(f"jaxattn: warning: these fields of {file} are not used: {', '.join(sorted(unused))}")
+    return texts
+
+
+def _admit(config: Config, prompts: list[list[int]], max_new_tokens: int) -> dict[int, list[int]]:
+    """Those that the model can take, by their places in the list. The others are reported."""
+    admitted = {}
+    for index, prompt in enumerate(prompts):
+        try:
+            check_prompt(config, prompt, max_new_tokens, config.max_length)
+            admitted[index] = prompt
+        except ValueError as error:
+            note(f"jaxattn: error: prompt {index + 1} {error}")
+    return admitted
 
 
 def _seed(seed: int, index: int) -> int:

@@ -101,6 +101,19 @@ def test_sampling_from_a_file_of_prompts_one_of_which_can_never_fit(folder, caps
     assert "prompt 1 is refused: it needs 3 pages" in err and "not used: id" in err and "6 new tokens" in err
 
 
+def test_prompts_come_from_every_place_and_a_refused_one_stops_no_other(folder, capsys):
+    (folder / "a").write_text("three\n" + "word " * 600)
+    (folder / "b").write_text("four")
+    flags = f"--model {folder} --prompts {folder}/a --prompts {folder}/b --json --max-new-tokens 1 --speculate {10**11}"
+    assert main(["generate", "one", *flags.split(), "", "two"]) == 1
+    out, err = capsys.readouterr()
+    assert [json.loads(line)["prompt"] for line in out.splitlines()] == ["one", "two", "three", "four"]
+    assert "prompt 2 is empty" in err and "prompt 5 does not fit" in err
+    for mistake in ["--sed", "1"], ["--model", ""], ["--prompts", ""]:
+        with pytest.raises(SystemExit, match="2"):
+            main(["generate", "one", *mistake])
+
+
 @pytest.mark.parametrize(
     ("damage", "arguments", "message"),
     [
@@ -112,8 +125,9 @@ def test_sampling_from_a_file_of_prompts_one_of_which_can_never_fit(folder, caps
         (lambda f: edit_config(f, intermediate_size=8), ["hi"], "but config.json implies"),
         (lambda f: min(f.glob("*.safetensors")).write_bytes(b"cut short"), ["hi"], "is damaged"),
         (lambda f: (f / "tokenizer.json").write_text("[]"), ["hi"], "is damaged"),
-        (None, ["hi", "word " * 500], "prompt 2 does not fit: it has 501 tokens and may get 64 more"),
-        (None, ["hi", ""], "prompt 2 is empty"),
+        (None, ["word " * 500], "prompt 1 does not fit: it has 501 tokens and may get 64 more"),
+        (None, [""], "prompt 1 is empty"),
+        (None, ["--draft-model", DEFAULT_MODEL, "--speculate", "0", "hi"], "a --speculate of at least 1"),
         (None, ["caf\udce9"], "not valid UTF-8"),
         (None, ["--temperature", "nan", "hi"], "temperature must be"),
         (None, ["--tensor-parallel", "3", "hi"], "cannot be divided among 3 devices"),
