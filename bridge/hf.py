@@ -1,5 +1,6 @@
 """Hugging Face `transformers` decoders on jaxattn. Importing this registers `attn_implementation="jaxattn"`."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from jaxattn import checks
 from jaxattn.batch import Batch
 from jaxattn.bridge import calls, dlpack
-from jaxattn.bridge.hf_mask import Mask, read_mask
+from jaxattn.bridge.hf_mask import Mask, PagedOffset, read_mask
 from jaxattn.bridge.shared import SharedKVCache
 from jaxattn.cache import KVCache
 from jaxattn.torch_common import dtypes, pages
@@ -145,25 +146,17 @@ class PagedCache(transformers.Cache):
         self._step = torch.where(mask.queries, slots, -1).flatten().int(), lens
         self._real, self._keywords = mask.keys, self.shared.keywords()
 
-    def _attend(
-        self,
-        layer: "_Layer",
-        mask: Mask,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        starts: Any,
-        **options: Any,
-    ) -> torch.Tensor:
+    def _write(self, layer: "_Layer", mask: Mask, k: torch.Tensor, v: torch.Tensor) -> None:
         if layer.index == 0:
             self._begin(mask, layer.length)
-        slots, lens = self._step
-        keywords: dict[str, Any] = {**self._keywords, "layer": layer.index}
         with self.shared.torch() as kv:
-            calls.write_kv(kv, _rows(k), _rows(v), slots, **keywords)
-            out = calls.paged_attention(q, kv, starts, lens, self.block_table, **keywords, **options)
+            calls.write_kv(kv, _rows(k), _rows(v), self._step[0], layer=layer.index, **self._keywords)
         layer.length = mask.keys.shape[1]
-        return out
+
+    def _attend(self, q: torch.Tensor, query_start_loc: torch.Tensor, **options: Any) -> torch.Tensor:
+        options |= self._keywords
+        with self.shared.torch() as kv:
+            return calls.paged_attention(q, kv, query_start_loc, self._step[1], self.block_table, **options)
 
 
 class _Layer(transformers.CacheLayerMixin):
@@ -185,7 +178,7 @@ class _Layer(transformers.CacheLayerMixin):
         return keys, value_states
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.length + query_length, 0
+        return self.length + query_length, PagedOffset(0)
 
     def get_seq_length(self) -> int:
         return self.length
@@ -215,20 +208,32 @@ def _attention(
             "jaxattn's attention needs a decoder that builds its own causal mask from a 2-D attention_mask, "
             f'and got {type(mask).__name__}; use attn_implementation="sdpa"'
         )
-    if cached_value is not value or mask.keys.shape[1] != key.shape[2] + (layer.length if layer else 0):
+    if mask.refusal:
+        raise NotImplementedError(mask.refusal)
+    changed = cached_value is not value or (mask.paged and not layer)
+    if changed or mask.keys.shape[1] != key.shape[2] + (layer.length if layer else 0):
         raise NotImplementedError("this model changes its keys or values after caching them; use its default cache")
 
-    order, starts = _pack(mask.queries)
-    q = _rows(query)[order]
+    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, RoPE leaves these two in float32
     options: dict[str, Any] = dict(scale=scaling, sliding_window=mask.sliding_window, soft_cap=softcap, sinks=s_aux)
     if layer:
-        out = layer.cache._attend(layer, mask, q, key, value, starts, **options)
+        layer.cache._write(layer, mask, key, value)
+        attention = functools.partial(layer.cache._attend, layer=layer.index)
     else:
         key_order, key_starts = _pack(mask.keys)
         spare = (1 << (len(key_order) - 1).bit_length()) - len(key_order)  # so that few lengths are compiled
         key_order = torch.nn.functional.pad(key_order, (0, spare))
-        out = calls.varlen_attention(q, _rows(key)[key_order], _rows(value)[key_order], starts, key_starts, **options)
-    return out[order.argsort()].unflatten(0, mask.queries.shape), None
+        k, v = _rows(key)[key_order], _rows(value)[key_order]
+        attention = functools.partial(calls.varlen_attention, k=k, v=v, key_start_loc=key_starts)
+
+    def attend(rows: torch.Tensor, **changes: Any) -> torch.Tensor:
+        """Other rows are zeros."""
+        order, starts = _pack(rows)
+        out = attention(_rows(query)[order], query_start_loc=starts, **options | changes)
+        return out[order.argsort()].unflatten(0, rows.shape)
+
+    out = attend(mask.queries)
+    return out if mask.trailing is None else out + attend(mask.trailing, causal=False, sliding_window=None), None
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:

@@ -2,9 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+
+
+class PagedOffset(int):
+    """A `kv_offset` which says that the model was given a `PagedCache`."""
+
+
+class _NotATensorError(NotImplementedError, AttributeError):
+    """An `AttributeError` too, so that `hasattr` works on a `Mask`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,6 +22,17 @@ class Mask:
     keys: torch.Tensor  # bool [B, keys]
     queries: torch.Tensor  # bool [B, queries]
     sliding_window: int | None
+    paged: bool
+    refusal: str | None  # raised only by a layer that uses the mask, since some models build one that none does
+    trailing: torch.Tensor | None  # bool [B, queries]: right padding that sees all of its request's keys
+
+    def __getattr__(self, *_: Any, **__: Any) -> NoReturn:
+        raise _NotATensorError(
+            "this model, or a static cache, works on the attention mask itself, and jaxattn builds none; "
+            'use attn_implementation="sdpa"'
+        )
+
+    __getitem__ = __add__ = __radd__ = __torch_function__ = __getattr__
 
 
 def read_mask(
@@ -31,24 +50,32 @@ def read_mask(
 ) -> Mask:
     """The mask function that is registered with `transformers`. Offsets count padding."""
     start, end = int(q_offset), int(q_offset) + q_length
+    refusal = None
     if use_vmap or not _is_causal(mask_function, batch_size, start, end, local_size, device):
-        raise NotImplementedError(
+        refusal = (
             "jaxattn's attention has causal masks, with padding and a sliding window, and this model or input needs "
             'another (bidirectional, chunked or packed); use attn_implementation="sdpa"'
         )
     if attention_mask is None:
         attention_mask = torch.ones(batch_size, end, dtype=torch.bool, device=device)
-    if attention_mask.shape != (batch_size, end):
+    if attention_mask.shape != (batch_size, end) and not refusal:
         raise ValueError(
             f"attention_mask must cover the cached and the new tokens, with shape {(batch_size, end)}; "
             f"got {tuple(attention_mask.shape)}"
         )
+    queries, trailing = attention_mask[:, start:], None
     if local_size is not None and end > local_size:
         runs = torch.nn.functional.pad(attention_mask.int(), (1, 0)).diff().clamp(min=0).sum(1)
         if (runs > 1).any():
-            raise NotImplementedError("a sliding window would count the padding between these tokens; pad on the left")
+            refusal = refusal or (
+                "a sliding window would count the padding between these tokens; "
+                'pad on the left of the whole sequence, or use attn_implementation="sdpa"'
+            )
+    elif not queries[:, -1:].all():  # `generate` samples from the last row, even if it is padding
+        trailing = queries.flip(1).cumsum(1).flip(1) == 0
     keys = torch.nn.functional.pad(attention_mask, (0, max(0, kv_offset + kv_length - end)))
-    return Mask(keys[:, kv_offset : kv_offset + kv_length], attention_mask[:, start:], local_size)
+    keys = keys[:, kv_offset : kv_offset + kv_length]
+    return Mask(keys, queries, local_size, isinstance(kv_offset, PagedOffset), refusal, trailing)
 
 
 def _is_causal(

@@ -17,7 +17,9 @@ LEFT_PADDED = (torch.arange(12) >= torch.tensor([[0], [4]])).long()
 
 def tiny(model_type, implementation, **config):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | MODELS[model_type] | config, pad_token_id=0)
+    config = transformers.AutoConfig.for_model(
+        model_type, **SIZES | MODELS.get(model_type, {}) | config, pad_token_id=0
+    )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
     for weight in model.parameters():
         weight.data += 0.2 * torch.randn_like(weight)
@@ -45,6 +47,38 @@ def test_without_a_paged_cache_and_with_padding_on_the_right():
         assert_same_logits(model(TOKENS, attention_mask=mask, use_cache=False).logits, want, mask)
     settings = {"attention_mask": LEFT_PADDED, "max_new_tokens": 4, "do_sample": False}
     assert torch.equal(model.generate(TOKENS, **settings), eager.generate(TOKENS, **settings))
+
+
+def test_generating_from_right_padding_and_under_autocast():
+    eager, model = (tiny("mistral", name, sliding_window=None) for name in ("eager", "jaxattn"))
+    settings = {"attention_mask": LEFT_PADDED.flip(1), "max_new_tokens": 3, "do_sample": False}
+    want = eager.generate(TOKENS, **settings)
+    assert torch.equal(model.generate(TOKENS, **settings), want)
+    assert torch.equal(model.generate(TOKENS, cache=PagedCache(model, 2, 16), **settings), want)
+    with torch.autocast("cpu", torch.bfloat16):
+        got, want = (each(TOKENS).logits.float() for each in (model, eager))
+    assert (got - want).norm() < 0.05 * want.norm()
+
+
+def test_a_mask_that_no_layer_uses_is_not_refused():
+    sizes = {
+        "num_experts": 2,
+        "num_experts_per_tok": 1,
+        "moe_intermediate_size": 8,
+        "shared_expert_intermediate_size": 8,
+    }
+    got, want = (tiny("qwen2_moe", name, **sizes)(TOKENS).logits for name in ("jaxattn", "eager"))
+    assert_same_logits(got, want, TOKENS)
+
+
+def test_keys_that_are_changed_after_caching_are_refused():
+    model = tiny("mistral", "jaxattn")
+    cache = PagedCache(model, batch_size=2, max_length=12)
+    cache.update = lambda *args, update=cache.update, **kwargs: [x * 2 for x in update(*args, **kwargs)]
+    with pytest.raises(NotImplementedError, match="changes its keys"):
+        model(TOKENS, cache=cache)
+    with pytest.raises(NotImplementedError, match="static cache"):
+        model.generate(TOKENS, max_new_tokens=2, cache_implementation="static")
 
 
 def test_beam_search_crop_and_reset():
