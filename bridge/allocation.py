@@ -51,7 +51,8 @@ class Allocation:
         for array in arrays:
             private.forget_host_view(array)
         try:  # Unlike an export, a donation also waits for whatever is still reading the arrays.
-            self.arrays: list[jax.Array] = _pass_through(jax.device_put(list(arrays), self.jax_device))
+            with jax.disable_jit(False):
+                self.arrays: list[jax.Array] = _pass_through(jax.device_put(list(arrays), self.jax_device))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "external reference" not in str(error):  # a GPU refuses where a CPU copies
                 raise

@@ -20,7 +20,10 @@ _OPTIONS = (
     "Tensor? scale, Tensor? q_scale, Tensor? alibi_slopes, Tensor? sinks, int? left, int? right, float? soft_cap, "
     "ScalarType out_dtype, bool return_lse, bool batch_invariant"
 )
-_STORAGE = "Tensor{} first, Tensor{}? second, str layout, int? kv_axis, Tensor k_scale, Tensor v_scale, Tensor? layer"
+_STORAGE = (
+    "Tensor{} first, Tensor{}? second, ScalarType dtype, str layout, int? kv_axis, Tensor k_scale, Tensor v_scale, "
+    "Tensor? layer"
+)
 _BATCH = "Tensor query_start_loc, Tensor seq_lens, Tensor block_table"
 _NUM_STORAGE = len(Storage._fields)
 _LIBRARY = torch.library.Library("jaxattn", "FRAGMENT")

@@ -1,11 +1,14 @@
 """A user's step function, compiled so that it provably updates the cache in place."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+import torch
 
 from jaxattn.cache import KVCache
 
@@ -35,6 +38,22 @@ def _with_data(cache: KVCache, data: Any) -> KVCache:
     return dataclasses.replace(cache, data=data)
 
 
+def check_arguments(args: Any) -> None:
+    """`jax.jit` would wrap a wide integer round, perhaps to a real slot."""
+    for leaf in jax.tree.leaves(args):
+        if isinstance(leaf, jax.core.Tracer):
+            raise TypeError("shared.step jits fn itself, and cannot be called inside jax.jit or another transformation")
+        if isinstance(leaf, torch.Tensor):
+            raise TypeError("shared.step takes JAX or NumPy arrays; pass a Torch tensor as bridge.to_jax(tensor)")
+        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu" and leaf.size:
+            narrow = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
+            for extreme in int(leaf.min()), int(leaf.max()):
+                if not narrow.min <= extreme <= narrow.max:
+                    raise ValueError(
+                        f"an argument of shared.step holds {extreme}, which does not fit in {narrow.dtype}"
+                    )
+
+
 class _UncheckedError(Exception):
     """Arguments of a new shape or type have arrived."""
 
@@ -50,11 +69,18 @@ class Program:
                 raise _UncheckedError
             caches = join(pools, rest)
             expected = _describe(caches)
+            written = _watch(caches)
             result = fn(caches, *args)
             if not isinstance(result, tuple) or len(result) != 2:
                 raise TypeError(f"fn must return a pair (cache, out), got {_describe(result)}")
             if _describe(result[0]) != expected:
                 raise TypeError(f"fn must return the cache first, as it came: {expected}; got {_describe(result[0])}")
+            returned = {id(pool) for pool in split(result[0])[0]}
+            if any(id(pool) in returned for pool in split(written)[0]):
+                raise ValueError(
+                    "fn writes to a cache but returns it as it came, so the write would be lost; a write returns the "
+                    "new cache, so use cache = cache.write(...)"
+                )
             return *split(result[0]), result[1]
 
         # Without `keep_unused`, JAX would drop the token, and not donate a pool that `fn` replaces.
@@ -71,6 +97,14 @@ class Program:
             return self._jitted(pools, *others)  # which finds that compilation
         finally:
             self._checking[0] = False
+
+
+def _watch(caches: Any) -> list[KVCache]:
+    """A list, which each of `caches` joins when it is written to."""
+    written: list[KVCache] = []
+    for cache in jax.tree.leaves(caches, is_leaf=is_cache):
+        object.__setattr__(cache, "_check_writable", functools.partial(written.append, dataclasses.replace(cache)))
+    return written
 
 
 def _describe(tree: Any) -> Any:
@@ -94,5 +128,6 @@ def _refuse_copies(compiled: Any, pools: Sequence[jax.Array]) -> None:
             raise ValueError(
                 f"fn would copy the cache ({name}), so it was not run. After a write, read and return only the cache "
                 "that the write gave you, keep the caches in their order, and pick a layer with layer= instead of "
-                "slicing cache.data."
+                "slicing cache.data. Between a read and a later write, put "
+                "cache, out = jax.lax.optimization_barrier((cache, out))."
             )

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from jaxattn import quant
 from jaxattn.bridge import quant_operators  # noqa: F401  (registers the operators)
+from jaxattn.torch_common import arguments
 
 __all__ = list(quant.__all__)
 
@@ -21,7 +22,7 @@ def nvfp4_global_scale(a: Tensor) -> Tensor:
 def nvfp4_quantize(
     a: Tensor, global_scale: Scale, *, scale_layout: str = "128x4", do_shuffle: bool = False
 ) -> Quantized:
-    return _ops.nvfp4_quantize(a, _scale(global_scale), scale_layout, do_shuffle)
+    return _ops.nvfp4_quantize(a, _scale("global_scale", global_scale), scale_layout, do_shuffle)
 
 
 def nvfp4_dequantize(
@@ -33,23 +34,29 @@ def nvfp4_dequantize(
     shuffled: bool = False,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    return _ops.nvfp4_dequantize(_packed(codes), scales, _scale(global_scale), scale_layout, shuffled, dtype)
+    return _ops.nvfp4_dequantize(
+        _packed(codes), scales, _scale("global_scale", global_scale), scale_layout, shuffled, dtype
+    )
 
 
 def nvfp4_batched_quantize(a: Tensor, global_scale: Scale, *, scale_layout: str = "128x4") -> Quantized:
-    return _ops.nvfp4_batched_quantize(a, _scale(global_scale), scale_layout)
+    return _ops.nvfp4_batched_quantize(a, _scale("global_scale", global_scale), scale_layout)
 
 
 def scaled_fp4_grouped_quantize(
     a: Tensor, mask: Tensor, global_scale: Scale, *, scale_layout: str = "128x4"
 ) -> Quantized:
-    return _ops.scaled_fp4_grouped_quantize(a, torch.as_tensor(mask), _scale(global_scale), scale_layout)
+    return _ops.scaled_fp4_grouped_quantize(
+        a, torch.as_tensor(mask), _scale("global_scale", global_scale), scale_layout
+    )
 
 
 def silu_and_mul_scaled_nvfp4_experts_quantize(
     a: Tensor, mask: Tensor, global_scale: Scale, *, scale_layout: str = "128x4"
 ) -> Quantized:
-    return _ops.silu_and_mul_scaled_nvfp4_experts_quantize(a, torch.as_tensor(mask), _scale(global_scale), scale_layout)
+    return _ops.silu_and_mul_scaled_nvfp4_experts_quantize(
+        a, torch.as_tensor(mask), _scale("global_scale", global_scale), scale_layout
+    )
 
 
 def mxfp4_quantize(a: Tensor, *, scale_layout: str = "128x4") -> Quantized:
@@ -85,7 +92,7 @@ def unshuffle_rows(x: Tensor) -> Tensor:
 def bmm_fp8(
     A: Tensor, B: Tensor, A_scale: Scale, B_scale: Scale, dtype: torch.dtype = torch.bfloat16, backend: str = "auto"
 ) -> Tensor:
-    return _ops.bmm_fp8(A, B, _scale(A_scale), _scale(B_scale), dtype, backend)
+    return _ops.bmm_fp8(A, B, _scale("A_scale", A_scale), _scale("B_scale", B_scale), dtype, backend)
 
 
 def scaled_fp8_mm(
@@ -96,7 +103,7 @@ def scaled_fp8_mm(
     out_dtype: torch.dtype = torch.bfloat16,
     bias: Tensor | None = None,
 ) -> Tensor:
-    return _ops.scaled_fp8_mm(a, b, _scale(scale_a), _scale(scale_b), out_dtype, bias)
+    return _ops.scaled_fp8_mm(a, b, _scale("scale_a", scale_a), _scale("scale_b", scale_b), out_dtype, bias)
 
 
 def mm_fp4(
@@ -111,7 +118,9 @@ def mm_fp4(
     backend: str = "auto",
 ) -> Tensor:
     options = out_dtype, block_size, use_8x4_sf_layout, backend
-    return _ops.mm_fp4(_packed(a), _packed(b), a_descale, b_descale, None if alpha is None else _scale(alpha), *options)
+    return _ops.mm_fp4(
+        _packed(a), _packed(b), a_descale, b_descale, None if alpha is None else _scale("alpha", alpha), *options
+    )
 
 
 def scaled_fp4_mm(
@@ -123,7 +132,9 @@ def scaled_fp4_mm(
     out_dtype: torch.dtype = torch.bfloat16,
     backend: str = "auto",
 ) -> Tensor:
-    return _ops.scaled_fp4_mm(_packed(a), _packed(b), block_scale_a, block_scale_b, _scale(alpha), out_dtype, backend)
+    return _ops.scaled_fp4_mm(
+        _packed(a), _packed(b), block_scale_a, block_scale_b, _scale("alpha", alpha), out_dtype, backend
+    )
 
 
 def fp8_blockscale_quantize(input: Tensor) -> Quantized:
@@ -147,8 +158,8 @@ def fp8_blockscale_eligible(input: Tensor, weight: Tensor, out_dtype: torch.dtyp
     return dtypes_fit and weight.ndim == 2 and weight.shape[0] % 64 == 0 and weight.shape[1] % 128 == 0
 
 
-def _scale(value: Scale) -> Tensor:
-    return value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float32, device="cpu")
+def _scale(name: str, value: Scale) -> Tensor:
+    return value if isinstance(value, Tensor) else arguments.floats(name, value)
 
 
 def _packed(codes: Tensor) -> Tensor:

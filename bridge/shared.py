@@ -110,8 +110,7 @@ class SharedKVCache:
         `fn` is compiled once for each shape of `args`, so pass the same function each time. If it fails while it is
         traced, returns something else, or would copy the cache, this raises and the cache is as it was.
         """
-        if checks.is_traced(args):
-            raise TypeError("shared.step jits fn itself, and cannot be called inside jax.jit or another transformation")
+        program.check_arguments(args)
         key = fn if _is_hashable(fn) else id(fn)
         with self._turn("step"):
             allocation, order = self._allocation, self._allocation.order
@@ -120,7 +119,7 @@ class SharedKVCache:
             if self._adopted:
                 order.after_torch(order.current_streams())
             try:
-                with jax.default_device(allocation.jax_device):
+                with jax.default_device(allocation.jax_device), jax.disable_jit(False):  # only jit donates
                     pools, rest, out = run(allocation.arrays, self._rest, order.token(), args)
             except BaseException as error:
                 if any(pool.is_deleted() for pool in allocation.arrays):
@@ -214,7 +213,9 @@ class SharedKVCache:
     def _check_adopted(self) -> None:
         """Raises once, so that the cache stays usable."""
         for index, (tensor, storage) in enumerate(self._adopted):
-            if tensor.untyped_storage() is not storage:
+            moved = storage.data_ptr() != self._allocation.addresses[index]  # as by share_memory_
+            if moved or tensor.untyped_storage() is not storage:
+                storage = self._allocation.view(index, tensor.dtype).untyped_storage() if moved else storage
                 self._adopted[index] = tensor.new_empty(0).set_(storage), storage
                 raise RuntimeError(
                     "an adopted tensor was pointed at other memory, so writes to it no longer reach the cache; "

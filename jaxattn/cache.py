@@ -183,7 +183,7 @@ class KVCache:
         return Pages(self.data, self.k_scale, self.v_scale, index, pool, sharding)
 
     def _check_writable(self) -> None:
-        """A view of another framework's memory raises here."""
+        """Every update begins here, so that the bridge can refuse one that would be lost."""
 
     def _parse_slots(self, given: Indices) -> jax.Array:
         slots = checks.indices("slots", given, 1)
@@ -238,7 +238,6 @@ def swap_pages(src: KVCache, dst: KVCache, src_to_dst: Indices, *, donate: bool 
     for name, cache in ("src", src), ("dst", dst):
         if not isinstance(cache, KVCache):
             raise TypeError(f"{name} must be a KVCache, got {type(cache).__name__}")
-    dst._check_writable()
     for field in "dtype", "page_size", "num_kv_heads", "head_dim", "num_layers":
         if getattr(src, field) != getattr(dst, field):
             raise ValueError(f"src and dst must agree on {field}, got {getattr(src, field)} and {getattr(dst, field)}")
@@ -248,6 +247,7 @@ def swap_pages(src: KVCache, dst: KVCache, src_to_dst: Indices, *, donate: bool 
             raise ValueError(f"pages move as stored, so src and dst must agree on {field}; got {ours} and {theirs}")
     if isinstance(src_to_dst, list | tuple) and not src_to_dst:
         return dst
+    dst._check_writable()
     pairs = checks.indices("src_to_dst", src_to_dst, 2)
     if pairs.shape[1] != 2:
         raise ValueError(f"src_to_dst must have shape [n, 2], got {pairs.shape}")

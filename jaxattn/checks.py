@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 INT32_MAX = 2**31 - 1
 INT32_MIN = -(2**31)
+FP8_NAMES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}  # as engines write them
 
 type Indices = ArrayLike | Sequence[Any]
 type Floats = ArrayLike | Sequence[Any]
@@ -47,7 +48,7 @@ def flag(name: str, value: Any) -> bool:
 def dtype_among(name: str, dtype: DTypeLike, allowed: Collection[np.dtype]) -> np.dtype:
     wanted = ", ".join(option.name for option in allowed)
     try:
-        found = jnp.dtype(dtype)
+        found = jnp.dtype(FP8_NAMES.get(dtype, dtype) if isinstance(dtype, str) else dtype)
     except TypeError:
         raise TypeError(f"{name} must be one of {wanted}, got {dtype!r}") from None
     if found not in allowed:

@@ -15,7 +15,7 @@ type PoolData = jax.Array | tuple[jax.Array, jax.Array]
 
 FLOAT_DTYPES = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 CACHE_DTYPES = FLOAT_DTYPES + fp8.FORMATS
-DTYPE_NAMES = {"auto": None, "fp8": fp8.E4M3, "fp8_e4m3": fp8.E4M3, "fp8_e5m2": fp8.E5M2}  # as engines write them
+DTYPE_NAMES = {"auto": None} | {name: jnp.dtype(full) for name, full in checks.FP8_NAMES.items()}
 
 
 def axis_names(layout: str, kv_axis: int | None, stacked: bool) -> tuple[str, ...]:

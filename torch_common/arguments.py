@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import torch
 
@@ -25,8 +26,8 @@ def tensor(name: str, value: Any, axes: str, allowed: Collection[torch.dtype]) -
 
 
 def indices(name: str, value: Any, axes: str) -> torch.Tensor:
-    """Integers, from a tensor, a NumPy array or a list."""
-    if isinstance(value, list | tuple | np.ndarray):
+    """Integers, from a tensor, a NumPy or JAX array, or a list."""
+    if not isinstance(value, torch.Tensor) and isinstance(value, list | tuple | np.ndarray | jax.Array):
         value = _from_host(name, value)
         value = value if value.numel() else value.int()
     return tensor(name, value, axes, dtypes.INTEGERS)
@@ -52,6 +53,9 @@ def _scalar(value: float) -> torch.Tensor:
 
 
 def _from_host(name: str, value: Any) -> torch.Tensor:
+    if not isinstance(value, list | tuple) and not torch.compiler.is_compiling():
+        value = np.array(value, order="C")  # Torch takes no negative strides, and does little with unsigned types
+        value = value.astype(np.int64) if value.dtype in (np.uint16, np.uint32) else value
     try:
         return torch.tensor(value, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
@@ -73,10 +77,11 @@ def _count(name: str, value: Any, minimum: int) -> int:
 
 
 class Storage(NamedTuple):
-    """A cache as the caller gave it, with uint8 data seen as its fp8 format."""
+    """A cache as the caller gave it. Inductor may copy a tensor to view it as another dtype, so uint8 stays uint8."""
 
     first: torch.Tensor  # the fused tensor, or K
     second: torch.Tensor | None  # V
+    dtype: torch.dtype  # the number format
     layout: str
     kv_axis: int | None
     k_scale: torch.Tensor
@@ -105,9 +110,9 @@ def storage(kv: Any, layout: str, kv_axis: int | None, dtype: Any, k_scale: Any,
     if k.dtype == torch.uint8:
         if dtype is None:
             raise ValueError("kv is uint8, so dtype must name its format: float8_e4m3fn or float8_e5m2")
-        parts = [part.view(dtypes.torch_dtype("dtype of a uint8 kv", dtype, dtypes.FP8)) for part in parts]
+        stored = dtypes.torch_dtype("dtype of a uint8 kv", dtype, dtypes.FP8)
     else:
-        dtypes.torch_dtype("kv.dtype", k.dtype, dtypes.FLOATS + dtypes.FP8)
+        stored = dtypes.torch_dtype("kv.dtype", k.dtype, dtypes.FLOATS + dtypes.FP8)
         if dtype is not None and dtypes.torch_dtype("dtype", dtype, dtypes.FLOATS + dtypes.FP8) != k.dtype:
             raise ValueError(f"dtype is {dtype}, but kv is {k.dtype}, and a cache is never converted")
     if isinstance(layer, torch.Tensor):
@@ -116,7 +121,7 @@ def storage(kv: Any, layout: str, kv_axis: int | None, dtype: Any, k_scale: Any,
     elif layer is not None:
         layer = torch.full((), _count("layer", layer, 0), dtype=torch.int64, device="cpu")
     scales = floats("k_scale", k_scale), floats("v_scale", v_scale)
-    return Storage(parts[0], parts[1] if is_pair else None, layout, None if is_pair else kv_axis, *scales, layer)
+    return Storage(k, v if is_pair else None, stored, layout, None if is_pair else kv_axis, *scales, layer)
 
 
 class Options(NamedTuple):
@@ -154,7 +159,7 @@ def options(
     if out_dtype is None:
         out_dtype = torch.bfloat16 if q.dtype in dtypes.FP8 else q.dtype
     if soft_cap is not None:
-        if isinstance(soft_cap, bool) or not isinstance(soft_cap, int | float):
+        if isinstance(soft_cap, bool) or not isinstance(soft_cap, int | float | np.integer | np.floating):
             raise TypeError(f"soft_cap must be a Python number or None, got {soft_cap!r}")
         if not 0 <= soft_cap < float("inf"):
             raise ValueError(f"soft_cap must be positive and finite, or None or 0 for off; got {soft_cap}")

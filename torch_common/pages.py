@@ -15,7 +15,7 @@ _pool = functools.lru_cache(maxsize=256)(Pool.from_shape)
 
 
 def pool_of(storage: Storage) -> Pool:
-    dtype = dtypes.numpy_dtype(storage.first.dtype)
+    dtype = dtypes.numpy_dtype(storage.dtype)
     return _pool(tuple(storage.first.shape), dtype, storage.layout, storage.kv_axis)
 
 
@@ -71,6 +71,7 @@ class Pages:
         check_layer(storage.layer, pool)
         first, second = storage.first, storage.second
         k, v = first.unbind(pool.axes.index("kv")) if second is None else (first, second)
+        k, v = k.view(storage.dtype), v.view(storage.dtype)
         k_scale, v_scale = scales_of(storage, pool)
         if storage.layer is not None:
             layer = int(storage.layer)

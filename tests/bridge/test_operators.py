@@ -119,6 +119,24 @@ def test_compiling_views_and_varlen():
     assert torch.equal(kv[0, :, 0], torch.stack([k[0], v[0]]))
 
 
+def test_a_compiler_is_given_a_uint8_cache_as_it_is():
+    def attend(q, kv):
+        return bridge.paged_attention(q, kv.unbind(1), [0, 1], [1], [[0]], dtype="fp8")
+
+    q, kv = torch.ones(1, 1, 16), torch.full((2, 2, 4, 1, 16), 0x40, dtype=torch.uint8)
+    with Recorder() as recorder:
+        attend(q, kv)
+    assert not any(getattr(x, "dtype", None) == torch.float8_e4m3fn for x in recorder.calls[0][1])
+    assert (torch.compile(attend, fullgraph=True, backend="aot_eager")(q, kv) == 2).all()
+
+
+def test_metadata_from_numpy_and_jax():
+    q, kv, *batch = inputs()
+    table = np.array(batch[2].tolist()[::-1], np.uint32)[::-1]
+    got = bridge.paged_attention(q, kv, CASE.batch().query_start_loc, batch[1], table, soft_cap=np.float32(2))
+    assert torch.equal(got, bridge.paged_attention(q, kv, *batch, soft_cap=2.0))
+
+
 def test_the_interpreted_gpu_kernel_and_the_environment(monkeypatch):
     verify(CASE, bridge.paged_attention(*inputs(), return_lse=True, backend="triton-interpret"))
     monkeypatch.setenv("JAXATTN_BACKEND", "mosaic")

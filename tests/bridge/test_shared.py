@@ -106,6 +106,11 @@ def read_the_old_cache(cache):
     return cache.write(ones, ones, jnp.array([0])), cache.read(jnp.arange(3))
 
 
+def drop_the_write(cache):
+    cache.write(jnp.ones((1, 2, 16)), jnp.ones((1, 2, 16)), [0])
+    return cache, None
+
+
 def return_the_old_cache(cache):
     return cache, bump(cache)[0].read(jnp.arange(3))
 
@@ -119,6 +124,8 @@ def return_the_old_cache(cache):
         (lambda cache: (new_cache(pages=5), None), TypeError, "as it came"),
         (read_the_old_cache, ValueError, "would copy the cache"),
         (return_the_old_cache, ValueError, "would copy the cache"),
+        (lambda cache: (cache, cache.copy_pages([[0, 1]])), ValueError, "the write would be lost"),
+        (drop_the_write, ValueError, "the write would be lost"),
     ],
 )
 @pytest.mark.floor
@@ -132,6 +139,35 @@ def test_a_bad_step_raises_and_leaves_the_cache_whole(fn, error, message):
     assert shared.step(bump) == 7
     with shared.torch() as kv:
         assert (kv.data_ptr(), kv.sum()) == (address, 7 * kv.numel() + 64)
+
+
+def test_arguments_that_would_be_misread_are_refused_and_disabling_jit_does_no_harm():
+    new = np.ones((1, 2, 16), np.float32)
+    with jax.disable_jit():
+        shared = bridge.SharedKVCache(new_cache())
+        shared.step(bump)
+    with pytest.raises(ValueError, match="holds 4294967296, which does not fit in int32"):
+        shared.step(write, 5 * new, new, np.array([2**32]))
+    with pytest.raises(TypeError, match="to_jax"):
+        shared.step(write, new, new, torch.tensor([0]))
+    assert first(shared) == 1
+
+
+def test_writing_what_was_read_copies_nothing():
+    shared = bridge.SharedKVCache(new_cache(pages=64))
+    with shared.torch() as kv:
+        kv[0, :, 1] = 3
+    shared.step(lambda cache, slots: write(cache, *cache.read(slots + 1), slots), np.array([0]))
+    assert first(shared) == 3
+
+
+def test_an_adopted_tensor_that_moves_to_shared_memory_is_noticed():
+    kv = torch.zeros(SHAPE)
+    shared = bridge.SharedKVCache.adopt(kv)
+    kv.share_memory_()
+    with pytest.raises(RuntimeError, match="pointed at other memory"):
+        shared.step(bump)
+    assert shared.step(bump) == 0 and first(shared) == 1
 
 
 @pytest.mark.floor

@@ -87,6 +87,16 @@ def test_a_quantised_layer_compiles_once_for_any_number_of_rows():
             assert torch.equal(compiled(x), layer(x))
 
 
+def test_a_scale_that_is_a_python_number_is_data():
+    x = tensor(normal(4, 128))
+    compiled = torch.compile(ops.nvfp4_quantize, fullgraph=True, backend="aot_eager")
+    for scale, stance in (2.0, "default"), (3.0, "default"), (5.0, "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            assert torch.equal(compiled(x, scale)[1], ops.nvfp4_quantize(x, scale)[1])
+    with pytest.raises(TypeError, match="global_scale must be a real number"):
+        ops.nvfp4_quantize(x, None)
+
+
 def test_a_column_major_weight_is_not_copied():
     weight = tensor(W8)
     with mock.patch.object(dlpack, "borrow", wraps=dlpack.borrow) as borrow:

@@ -15,4 +15,6 @@ def write(pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolDat
         fp8.encode(x, scale, pool.dtype) if pool.quantised else x.astype(pool.dtype)
         for x, scale in zip((k, v), pages.scales(), strict=True)
     )
-    return indexing.scatter_kv(pool, pages.data, indexing.slot_index(pool, pages.layer_index, slots), k, v)
+    # If k and v were read from this pool, that must end before the first write, or XLA copies the pool.
+    data, k, v = jax.lax.optimization_barrier((pages.data, k, v))
+    return indexing.scatter_kv(pool, data, indexing.slot_index(pool, pages.layer_index, slots), k, v)
