@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxattn import backends, checks
+from jaxattn import backends, checks, placement
 from jaxattn.backends.problem import Lengths, Problem
 from jaxattn.batch import Batch, check_offsets
 from jaxattn.cache import KVCache
@@ -129,7 +129,7 @@ def varlen_attention(
             f"query_start_loc and key_start_loc must both have shape [B + 1], got {starts.shape} and {key_starts.shape}"
         )
     # Unpaged keys are a pool of one-token pages.
-    data = [(x.view(np.uint8) if x.itemsize == 1 else x)[:, None] for x in (k, v)]
+    data = [(x.view(np.uint8) if x.itemsize == 1 else x)[:, None] for x in placement.replicated((k, v))]
     pages = KVCache.wrap(data, dtype=k.dtype, k_scale=k_scale, v_scale=v_scale)._layer(None)
     q = _parse_queries(q, pages.pool)
     options = parse_options(

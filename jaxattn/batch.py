@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn import checks
+from jaxattn import checks, placement
 from jaxattn.checks import Indices
 from jaxattn.ragged import offsets, owners
 
@@ -166,13 +166,14 @@ class Batch:
         return self.block_table.shape[1]
 
     def positions(self, num_tokens: int) -> jax.Array:
-        """int32 `[num_tokens]`: each query row's position in its request, and 0 for padding."""
-        return self._locate(num_tokens)[1]
+        """int32 `[num_tokens]`: each query row's position in its request, and 0 for padding and without keys."""
+        return placement.replicated(self)._locate(num_tokens)[1]
 
     def slots(self, num_tokens: int, page_size: int) -> jax.Array:
         """int32 `[num_tokens]`: the slot to which each query row's key and value go, and -1 for padding."""
         page_size = checks.static_int("page_size", page_size, minimum=1)
-        return self._slots_at(*self._locate(num_tokens), page_size)
+        whole = placement.replicated(self)
+        return whole._slots_at(*whole._locate(num_tokens), page_size)
 
     def _slots_at(self, request: jax.Array, position: jax.Array, real: jax.Array, page_size: int) -> jax.Array:
         if not self.block_table.size:
@@ -190,7 +191,7 @@ class Batch:
         if not self.num_requests:
             return token, jnp.zeros_like(token), token < 0
         request = owners(ends, token)
-        real = (token >= starts[0]) & (token < ends[-1])
+        real = (token >= starts[0]) & (token < ends[-1]) & (self.seq_lens[request] > 0)
         return request, jnp.where(real, token + (self.seq_lens - ends)[request], 0), real
 
     def validate(self, cache: "KVCache", *, num_tokens: int | None = None, sliding_window: int | None = None) -> None:

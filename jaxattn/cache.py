@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxattn import backends, checks, transfer
+from jaxattn import backends, checks, placement, transfer
 from jaxattn.backends.problem import Pages
 from jaxattn.checks import Floats, Indices
 from jaxattn.pool import CACHE_DTYPES, FLOAT_DTYPES, Pool, PoolData, halves
@@ -142,7 +142,7 @@ class KVCache:
     @property
     def _place(self) -> transfer.Place:
         array = halves(self.data)[0]
-        if not self.sharding and _sharding_of(array, self._pool, None):
+        if not self.sharding and (placement.is_divided(array) or _sharding_of(array, self._pool, None)):
             raise ValueError("the cache's data was divided after it was made; give sharding to zeros or wrap")
         return transfer.Place(self.sharding, self._pool)
 
@@ -259,9 +259,10 @@ def swap_pages(src: KVCache, dst: KVCache, src_to_dst: Indices, *, donate: bool 
         # All reads must end before the first write, or XLA copies the pool to keep its old contents.
         data, taken = jax.lax.optimization_barrier((dst.data, transfer.take_pages(*places, src.data, pairs)))
         return dataclasses.replace(dst, data=transfer.put_pages(dst._place, data, *taken))
-    taken = transfer.take_pages(*places, src.data, transfer.beside(src.data, pairs))
     put = transfer.put_pages_in_place if checks.flag("donate", donate) else transfer.put_pages
-    return dataclasses.replace(dst, data=put(dst._place, dst.data, *transfer.beside(dst.data, taken)))
+    with transfer.without_mesh():
+        taken = transfer.take_pages(*places, src.data, transfer.beside(src.data, pairs))
+        return dataclasses.replace(dst, data=put(dst._place, dst.data, *transfer.beside(dst.data, taken)))
 
 
 def _allocate(pool: Pool, sharding: CacheSharding, scales: tuple[jax.Array, jax.Array]) -> Any:
@@ -278,13 +279,16 @@ def _allocate(pool: Pool, sharding: CacheSharding, scales: tuple[jax.Array, jax.
 def _sharding_of(array: Any, pool: Pool, given: Any) -> CacheSharding | None:
     """How data that exists already is divided. Under `jax.jit` only the caller can say."""
     actual = array.sharding if isinstance(array, jax.Array) and not checks.is_traced(array) else None
+    if actual is None and given is not None and placement.is_divided(array):
+        actual = NamedSharding(given.mesh, jax.typeof(array).sharding.spec)
     if given is None and (actual is None or actual.is_fully_replicated):
         return None
     sharding = CacheSharding.parse(actual if given is None else given, pool)
     wanted = NamedSharding(sharding.mesh, sharding.spec(pool))
     if sharding._copies > 1 or actual and not wanted.is_equivalent_to(actual, array.ndim):  # noqa: RUF021
         raise ValueError(f"data must be divided as {wanted.spec} already, since moving it would copy it; got {actual}")
-    return sharding
+    has_copies = isinstance(given, CacheSharding) and pool.num_kv_heads == given.size(given.heads)
+    return given if has_copies else sharding  # another cache's sharding says how often its data repeats each head
 
 
 def _parse_format(stored: np.dtype, dtype: DTypeLike | None) -> np.dtype:

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxattn import checks
+from jaxattn import checks, placement
 from jaxattn.attention import paged_attention, paged_problem
 from jaxattn.backends.hoist import hoisted
 from jaxattn.batch import Batch, check_offsets
 from jaxattn.cache import KVCache
 from jaxattn.checks import Indices
 from jaxattn.merge import merge_states
-from jaxattn.ragged import owners
+from jaxattn.ragged import owners, running_maximum
 
 
 def cascade_attention(q: ArrayLike, cache: KVCache, batch: Batch, group_start_loc: Indices, **options: Any) -> Any:
@@ -58,9 +58,10 @@ def cascade_attention(q: ArrayLike, cache: KVCache, batch: Batch, group_start_lo
 @checks.numpy_rules
 def _split(batch: Batch, groups: jax.Array, page_size: int) -> tuple[Batch, Batch]:
     """A batch whose requests are the groups, on their prefixes; and the given requests, on what is left."""
-    starts, lengths, table = jax.tree.leaves(batch)
+    starts, lengths, table, groups = jax.tree.leaves(placement.replicated((batch, groups)))
+    lengths = jnp.clip(lengths, 0, min(table.shape[1] * page_size, checks.INT32_MAX))
     request, column = jnp.arange(len(table), dtype=jnp.int32), jnp.arange(table.shape[1], dtype=jnp.int32)
-    groups, counts = jnp.clip(groups, 0, len(table)), jnp.diff(starts)
+    groups, counts = running_maximum(jnp.clip(groups, 0, len(table))), jnp.diff(starts)
     member = (request >= groups[:-1, None]) & (request < groups[1:, None]) & (counts > 0)  # [G, B]
     leader, group = member.argmax(axis=1), owners(groups[1:], request)
 

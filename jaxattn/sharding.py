@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxattn import indexing
+from jaxattn import checks, indexing
 from jaxattn.pool import Pool, PoolData
 
 type Axes = str | tuple[str, ...] | None
@@ -30,7 +30,9 @@ class CacheSharding:
             devices, each is stored on several.
         requests: Each device has a pool of its own, and an equal share of the batch's requests and of its rows.
             `Batch.stack` lays a batch out so.
-        context: Each device has part of a request's keys, which must be consecutive. Results are merged by LSE.
+        context: Each device has part of a request's keys. Results are merged by LSE.
+        consecutive: A promise that the pages which a request has on any one device are consecutive in its table.
+            Attention over `context` then needs no loop, and so fits in a CUDA graph.
     """
 
     mesh: Mesh
@@ -38,11 +40,14 @@ class CacheSharding:
     heads: Axes = None
     requests: Axes = None
     context: Axes = None
+    consecutive: bool = False
     _copies: int = dataclasses.field(default=1, repr=False)  # of each KV head
 
     def __post_init__(self) -> None:
         if not isinstance(self.mesh, Mesh):
             raise TypeError(f"mesh must be a jax.sharding.Mesh, got {type(self.mesh).__name__}")
+        if checks.flag("consecutive", self.consecutive) and not self.context:
+            raise ValueError("consecutive is for a cache that is sharded by context")
         used = [name for axes in (self.heads, self.requests, self.context) for name in names(axes)]
         if len(set(used)) < len(used) or not set(used) <= set(self.mesh.axis_names):
             raise ValueError(f"heads, requests and context must be distinct axes of {self.mesh.axis_names}, got {used}")
@@ -97,7 +102,14 @@ class CacheSharding:
         def placed(spec: P, tree: Any) -> Any:
             """On explicit axes, `shard_map` takes only arguments that are divided as it asks."""
             kept = P(*(tuple(name for name in names(axes) if name in explicit) or None for axes in spec))
+            tree = jax.tree.map(pin, tree)
             return jax.sharding.reshard(tree, NamedSharding(self.mesh, kept)) if explicit else tree
+
+        def pin(x: Any) -> Any:
+            """Left to itself, XLA would divide a host's indices for this call, and then gather them for the next."""
+            from_host = checks.is_traced(x) and x.dtype == jnp.int32 and jax.typeof(x).sharding.mesh.empty
+            constrain = jax.sharding.reshard if explicit else lax.with_sharding_constraint
+            return constrain(x, NamedSharding(self.mesh, P())) if from_host and self.requests else x
 
         specs = tuple(spec for _, spec in pairs)
         mapped = jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False)
@@ -111,7 +123,7 @@ class CacheSharding:
             devices = used[used >= 0] // self.local(pool).num_pages
             if (devices // each != share).any():
                 raise ValueError(f"request {request} belongs to pool {share}, but has pages {used.tolist()}")
-            if np.count_nonzero(np.diff(devices)) >= max(len(set(devices)), 1):
+            if self.consecutive and np.count_nonzero(np.diff(devices)) >= max(len(set(devices)), 1):
                 raise ValueError(
                     f"request {request}: its pages on each device must be consecutive, got {used.tolist()}"
                 )

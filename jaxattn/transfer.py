@@ -1,10 +1,13 @@
 """Move stored values out of a pool and into one, by slot or by page, wherever their parts are."""
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxattn import indexing, sharding
@@ -23,9 +26,22 @@ class Place(NamedTuple):
         return 3 if self.pool.layout == "NHD" else 2
 
 
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Under `jax.set_mesh` every program runs on that mesh, which a host cache is not on."""
+    return contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+
+
+def _addressable(x: jax.Array) -> Any:
+    """JAX moves nothing between one process's devices and a mesh of several, except by way of NumPy."""
+    return np.asarray(x) if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
+
+
 def beside[T](data: PoolData, values: T) -> T:
     """Move `values` to the devices of `data`. The host's memory counts as the CPU's."""
     array = halves(data)[0]
+    spread = [not getattr(x, "is_fully_addressable", True) for x in (array, jax.tree.leaves(values)[-1])]
+    if spread[0] != spread[1]:
+        values = jax.tree.map(_addressable, values)
     if not isinstance(array, jax.Array):
         return jax.device_put(values, jax.local_devices(backend="cpu")[0])
     if "pinned_host" in str(array.sharding.memory_kind):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn import checks
+from jaxattn import checks, placement
 from jaxattn.backends.hoist import hoisted
 from jaxattn.backends.problem import Lengths, Problem, Tree
 from jaxattn.batch import Batch
@@ -48,6 +48,7 @@ def with_tree(problem: Problem, mask: Any, positions: Indices | None) -> Problem
 @functools.partial(jax.jit, static_argnums=0)
 @checks.numpy_rules
 def _table(window: Window, lengths: Lengths, mask: jax.Array, positions: jax.Array | None) -> jax.Array:
+    lengths, mask, positions = placement.replicated((lengths, mask, positions))
     starts, query_lens, key_lens = lengths.spans()
     token, column = jnp.arange(len(mask), dtype=jnp.int32), jnp.arange(MAX_TOKENS, dtype=jnp.int32)
     request, width = owners(starts + query_lens, token), mask.shape[1]
@@ -70,7 +71,7 @@ def _table(window: Window, lengths: Lengths, mask: jax.Array, positions: jax.Arr
 def _check_positions(width: int, positions: np.ndarray, *spans: np.ndarray) -> None:
     for request, (start, count, length) in enumerate(zip(*spans, strict=True)):
         own, context = positions[start : start + count], length - count
-        if count <= width and ((own < context) | (own >= context + width)).any():
+        if length and count <= width and ((own < context) | (own >= context + width)).any():
             wanted = f"from {context}, its number of earlier tokens, to {context + width - 1}"
             raise ValueError(f"request {request}: tree_positions are {own.tolist()}, but must be {wanted}")
 
@@ -81,6 +82,9 @@ def keep_path(cache: KVCache, batch: Batch, path: Indices) -> KVCache:
     `batch` is the one that the tree was written with. `path` is `[B, n]`: each request's accepted tokens in order, by
     their index among its new tokens, and then -1. Its length afterwards is its earlier tokens plus those.
     """
+    for name, value, kind in ("cache", cache, KVCache), ("batch", batch, Batch):
+        if not isinstance(value, kind):
+            raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
     chosen = checks.indices("path", path, 2)
     if len(chosen) != batch.num_requests:
         raise ValueError(f"path must have shape [{batch.num_requests}, n], got {chosen.shape}")
@@ -94,6 +98,7 @@ def keep_path(cache: KVCache, batch: Batch, path: Indices) -> KVCache:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _path_slots(batch: Batch, path: jax.Array, page_size: int) -> tuple[jax.Array, jax.Array]:
+    batch, path = placement.replicated((batch, path))
     counts, rank = jnp.diff(batch.query_start_loc)[:, None], jnp.arange(path.shape[1], dtype=jnp.int32)[None]
     context, request = batch.seq_lens[:, None] - counts, jnp.arange(len(path))[:, None]
     moves = (path >= 0) & (path < counts) & (rank < counts) & (path != rank)

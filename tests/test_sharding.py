@@ -25,7 +25,7 @@ SCHEMES = {  # the mesh's shape, and what its axes divide
     "heads": ((8,), {"heads": "a"}),
     "requests": ((8,), {"requests": "a"}),
     "context": ((8,), {"context": "a"}),
-    "all three": ((2, 2, 2), {"heads": "a", "requests": "b", "context": "c"}),
+    "all three": ((2, 2, 2), {"heads": "a", "requests": "b", "context": "c", "consecutive": True}),
 }
 
 
@@ -53,6 +53,11 @@ def lay_out(case, sharding):
         results.append(ja.Batch.stack([ja.Batch.from_lengths(*x) for x in each], size, parts * 56))
         results.append((np.concatenate([d * size + np.arange(x[0].sum()) for d, x in enumerate(each)]), shares * size))
     return results
+
+
+def collectives(hlo):
+    """The type of each one's result."""
+    return re.findall(r"= (.*?) (?:all-\w+|reduce-scatter|collective-\w+|send)(?:-start)?\(", hlo)
 
 
 def spread(x, rows):
@@ -93,6 +98,66 @@ def test_writing_and_attending(kernels, scheme):
     case.compare([np.asarray(x)[rows[0]] for x in result], path_by_path(case, paths, **options))
 
 
+@pytest.mark.parametrize(
+    ("kernels", "options"),
+    [
+        ("xla", {}),
+        ("xla", {"causal": False, "window": (40, 3), "sinks": np.arange(4.0)}),
+        ("triton-interpret", {"alibi_slopes": np.linspace(0, 0.1, 4)}),
+        pytest.param("mosaic-interpret", {}, marks=pytest.mark.mosaic),
+    ],
+)
+def test_a_context_may_have_its_pages_on_any_devices(kernels, options):
+    case = Case([(1, 90), (0, 20), (37, 70), (3, 1)], heads=4, dim=least_dim(kernels, 16), page=8, num_pages=32)
+    mesh = Mesh(jax.devices()[:2], ("a",))
+    data = jax.device_put(case.cache().data, NamedSharding(mesh, P("a")))
+    cache = ja.KVCache.wrap(data, sharding=ja.CacheSharding(mesh, context="a"))
+    attend = jax.jit(functools.partial(ja.paged_attention, return_lse=True, backend=kernels, **options))
+    case.verify(attend(case.q, cache, case.batch()), **options)
+
+
+def test_under_an_explicit_mesh_with_every_argument_divided():
+    sharding, case = make_sharding("requests", kind=AxisType.Explicit), Case([(1, 1)] * 8, dim=16)
+    host, (k, v) = ja.KVCache.zeros(1, 16, 2, 16), (np.concatenate([x[i] for x in case.requests]) for i in (1, 2))
+
+    @jax.jit
+    def step(cache, q, k, v, lengths, table, mask):
+        batch = ja.Batch(range(9), lengths, table)
+        cache = ja.keep_path(cache.write(k, v, batch.slots(8, 16)), batch, table * 0)
+        paged = ja.paged_attention(q, cache, batch, tree_mask=mask, return_lse=True)
+        return cache, paged, ja.varlen_attention(q, k, v, range(9), range(9), return_lse=True)
+
+    arguments = case.q, k, v, np.ones(8, np.int32), np.arange(8)[:, None], np.ones((8, 1), bool)
+    with jax.set_mesh(sharding.mesh):
+        cache, *results = step(ja.KVCache.zeros(8, 16, 2, 16, sharding=sharding), *jax.device_put(arguments, P("a")))
+        host = ja.swap_pages(cache, host, [[5, 0]])
+    for result in results:
+        case.verify(result)
+    assert bits(host.read([0])) == bits((k[5], v[5]))
+
+
+def test_wrapping_a_caches_own_data_and_replicating_one():
+    cache = ja.KVCache.zeros(1, 16, 2, 16, sharding=make_sharding("heads"))
+    assert ja.KVCache.wrap(cache.data, sharding=cache.sharding).num_kv_heads == 2
+    mesh, case = Mesh(jax.devices()[:2], ("a",)), Case([(1, 9)], dim=16)
+    cache = ja.KVCache.wrap(
+        jax.device_put(case.cache().data, NamedSharding(mesh, P())), sharding=ja.CacheSharding(mesh)
+    )
+    case.verify(ja.paged_attention(case.q, cache, case.batch(), return_lse=True, backend="triton-interpret"))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_hosts_batch_and_tree_bring_no_collective(kind):
+    sharding = make_sharding("requests", kind=kind)
+    q = jax.device_put(np.zeros((16, 2, 16), BF16), NamedSharding(sharding.mesh, P("a")))
+
+    def step(cache, batch, q, mask):
+        return ja.paged_attention(q, cache.write(q, q, batch.slots(16, 16)), batch, tree_mask=mask)
+
+    cache, batch = ja.KVCache.zeros(8, 16, 2, 16, sharding=sharding), ja.Batch(range(9), [1] * 8, [[0]] * 8)
+    assert not collectives(jax.jit(step).lower(cache, batch, q, np.ones((16, 2), bool)).compile().as_text())
+
+
 @pytest.mark.parametrize("scheme", ["heads", "all three"])
 def test_reading_copying_swapping_and_keeping_a_path_are_as_on_one_device(scheme):
     slots, new = np.array([0, 5, 6, 7, 18, 20, 30, 31]), np.random.default_rng(0).standard_normal((8, 2, 16), "f4")
@@ -111,6 +176,9 @@ def test_what_would_gather_or_miss_the_cache_is_refused():
     cache, q = zeros(sharding=sharding), np.zeros((8, 8, 16), BF16)
     interleaved = ja.Batch([0, 8], [24], [[0, 2, 1]])
     moved = dataclasses.replace(zeros(), data=jax.device_put(zeros().data, named(P(None, None, None, "a"))))
+    in_runs = dataclasses.replace(make_sharding("context"), consecutive=True)
+    by_pages = make_sharding("context", kind=AxisType.Explicit)
+    explicit = dataclasses.replace(zeros(), data=zeros(sharding=make_sharding("heads", kind=AxisType.Explicit)).data)
     for message, call in [
         ("a sharding of token would gather", lambda: zeros(sharding=named(P(None, None, "a")))),
         (
@@ -121,7 +189,13 @@ def test_what_would_gather_or_miss_the_cache_is_refused():
         ("3 KV heads on 8 devices", lambda: ja.KVCache.zeros(8, 4, 3, 16, sharding=make_sharding("heads"))),
         ("divided after it was made", lambda: moved.read([0])),
         ("request 1 belongs to pool 1", lambda: ja.paged_attention(q, cache, ja.Batch(range(9), [1] * 8, [[0]] * 8))),
-        ("must be consecutive", lambda: ja.paged_attention(q, zeros(sharding=make_sharding("context")), interleaved)),
+        ("must be consecutive", lambda: ja.paged_attention(q, zeros(sharding=in_runs), interleaved)),
+        ("divided after it was made", lambda: jax.jit(lambda cache: cache.read([0]))(explicit)),
+        ("divided as .* already", lambda: jax.jit(lambda x: ja.KVCache.wrap(x, sharding=by_pages))(explicit.data)),
+        (
+            "could gather it",
+            lambda: jax.jit(lambda cache: cache.write(q, q, [0] * 8, backend="triton-interpret"))(moved),
+        ),
         (r"slots\[1\] is 1", lambda: cache.write(q, q, np.arange(8))),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -139,9 +213,12 @@ q, k, v = np.random.default_rng(0).standard_normal((3, 11, 1, 16), "f4")
 
 @jax.jit
 def step(cache):
-    batch = ja.Batch([0, 11], [11], [[3, 0, 1]])
+    batch = ja.Batch([0, 11], [11], [[3, 0, 2]])
     return ja.paged_attention(q, cache.write(k, v, batch.slots(11, 4)), batch, sinks=[1.0])
 
+local = ja.KVCache.zeros(1, 4, 1, 16, dtype="f4")
+there = ja.swap_pages(local.write(k[:4], v[:4], range(4)), cache, [[0, 3]])
+assert (np.asarray(ja.swap_pages(there, local, [[3, 0]]).read(range(4))[0]) == k[:4]).all()
 assert len(jax.devices()) == 2 and len(cache.data.addressable_shards) == 1
 print(np.abs(np.asarray(step(cache).addressable_data(0)) - reference.attention(q, k, v, sinks=np.ones(1))[0]).max())
 """
@@ -182,10 +259,9 @@ def test_on_8_h100s_only_outputs_and_lses_travel(scheme, kernels):
     )
     assert report.aliased_bytes >= cache.data.size * 2 // 8 and report.temp_bytes < 2**24
     assert not any(kernel.spill_bytes for kernel in report.kernels)
-    collectives = re.findall(r"= (.*?) (all-\w+|reduce-scatter|collective-\w+|send)(?:-start)?\(", report.hlo)
     sizes = {
         int(np.prod([int(n) for n in shape.split(",")]))
-        for found, _ in collectives
+        for found in collectives(report.hlo)
         for shape in re.findall(r"\[([\d,]+)\]", found)
     }
     lses, outputs = 64 * 32, 64 * 32 * 128  # XLA may join the two sums into one

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxattn import checks
+from jaxattn import checks, placement
 from jaxattn.backends import sharded, verdicts, xla
 from jaxattn.backends.problem import Pages, Problem
 from jaxattn.backends.selection import Choice, choose
@@ -18,7 +18,14 @@ from jaxattn.pool import PoolData, halves
 
 def _choose(backend: str, pages: Pages, problem: Problem | None = None) -> Choice:
     target = current_target(pages.sharding.mesh if pages.sharding else halves(pages.data)[0])
-    return choose(backend, target, problem and dataclasses.replace(problem, pages=sharded.local_pages(pages)))
+    choice = choose(backend, target, problem and dataclasses.replace(problem, pages=sharded.local_pages(pages)))
+    undeclared = not pages.sharding and (problem is None or problem.block_table is not None)
+    if undeclared and choice.name != "xla" and placement.may_be_divided(halves(pages.data)[0]):
+        raise ValueError(
+            f"the cache is on a mesh but has no sharding, so backend {choice.name!r} could gather it; give sharding "
+            "to KVCache.zeros or wrap, which for a replicated cache is CacheSharding(mesh)"
+        )
+    return choice
 
 
 def kernels(name: str, target: Target) -> Any:
@@ -42,7 +49,7 @@ def attend(backend: str, problem: Problem) -> Any:
     if problem.pages.sharding and problem.q.size and problem.lengths.num_requests:
         out, lse = checks.forward_only("jaxattn's attention", functools.partial(_attend_sharded, chosen), problem)
     else:
-        out, lse = _attend(chosen, problem)
+        out, lse = _attend(chosen, problem if problem.pages.sharding else placement.replicated(problem))
     return (out, lse) if problem.options.return_lse else out
 
 
@@ -66,7 +73,8 @@ def write(backend: str, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Arr
     if not slots.size or not pages.pool.num_slots:
         return pages.data
     run = functools.partial(_write_sharded, chosen) if pages.sharding else chosen.write
-    return checks.forward_only("KVCache.write", run, pages, k, v, slots)
+    new = (k, v, slots) if pages.sharding else placement.replicated((k, v, slots))
+    return checks.forward_only("KVCache.write", run, pages, *new)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from jaxattn.backends import context
 from jaxattn.backends.problem import Pages, Problem
 from jaxattn.checks import numpy_rules
 from jaxattn.pool import PoolData
-from jaxattn.ragged import owners
 from jaxattn.sharding import CacheSharding
 
 type _Result = tuple[jax.Array, jax.Array | None]
@@ -67,30 +67,12 @@ def _specs(pages: Pages) -> Any:
 
 
 def _merge_context(run: Callable[[Problem], _Result], sharding: CacheSharding, problem: Problem) -> _Result:
-    """Attend to this device's run of each request's pages, and merge with the other devices."""
-    pool, table, lengths, options = problem.pages.pool, problem.block_table, problem.lengths, problem.options
-    assert table is not None
-    starts, query_lens, key_lens = lengths.spans()
-    column = jnp.arange(table.shape[1], dtype=jnp.int32)
-    mine = (table >= 0) & (table < pool.num_pages) & (column * pool.page_size < key_lens[:, None])
-    stop = jnp.where(mine, column + 1, 0).max(axis=1, initial=0)
-    first = jnp.minimum(jnp.where(mine, column, len(column)).min(axis=1, initial=len(column)), stop)
-    skipped, end = first * pool.page_size, jnp.minimum(stop * pool.page_size, key_lens)
-
-    token = jnp.arange(lengths.num_tokens, dtype=jnp.int32)
-    request, tree = owners(starts + query_lens, token), problem.tree
-    out, lse = run(
-        dataclasses.replace(
-            problem,
-            block_table=jnp.take_along_axis(table, first[:, None] + column, axis=1, mode="clip"),
-            lengths=dataclasses.replace(lengths, seq_lens=end - skipped, keys_beyond=key_lens - end),
-            options=dataclasses.replace(options, sinks=None, out_dtype=jnp.dtype(jnp.float32), return_lse=True),
-            tree=tree and tree.shifted(skipped[request]),
-        )
-    )
-    assert lse is not None
+    """Attend to this device's pages of each request, and merge with the other devices."""
+    options, (starts, query_lens, _) = problem.options, problem.lengths.spans()
+    out, lse = context.attend_to_own_pages(run, problem, consecutive=sharding.consecutive)
     sink = -jnp.inf
     if options.sinks is not None:  # counted once, and not in padding rows
+        token = jnp.arange(len(out), dtype=jnp.int32)
         real = (token >= starts[0]) & (token < starts[-1] + query_lens[-1])
         sink = jnp.where(real[:, None], options.sinks, -jnp.inf)  # type: ignore[assignment]
     top = jnp.maximum(lax.pmax(lse, sharding.context), sink)

@@ -12,7 +12,7 @@ from jaxattn import checks
 from jaxattn.attention import paged_attention, varlen_attention
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache
-from jaxattn.checks import Floats
+from jaxattn.checks import Floats, Indices
 from jaxattn.descale import Descales, per_row
 from jaxattn.options import QUERY_DTYPES
 from jaxattn.pool import FLOAT_DTYPES
@@ -69,6 +69,8 @@ class Attention:
         *,
         layer: ArrayLike | None = None,
         save_kv_cache: bool = True,
+        tree_mask: ArrayLike | None = None,
+        tree_positions: Indices | None = None,
         q_descale: Floats | None = None,
         k_descale: Floats | None = None,
         v_descale: Floats | None = None,
@@ -83,6 +85,7 @@ class Attention:
                 None if the cache has them already.
             layer: Which layer of a stacked cache.
             save_kv_cache: False if the cache has `k` and `v` already. Nothing is written.
+            tree_mask, tree_positions: As in `paged_attention`, for a decoder layer on its cache.
             q_descale, k_descale, v_descale: `[B, Hkv]`, for an fp8 cache: further scales, for each request and head.
                 Values are divided by them on the way in, and multiplied on the way out.
         """
@@ -102,6 +105,9 @@ class Attention:
             raise ValueError(
                 f"the step is for pages of {step.page_size} tokens, but the cache's have {cache.page_size}"
             )
+        tree: dict[str, Any] = {"tree_mask": tree_mask, "tree_positions": tree_positions}
+        if not paged and any(x is not None for x in tree.values()):
+            raise NotImplementedError("a tree needs a decoder layer with a cache; leave it out of a profile run")
 
         kv_heads = new[0].shape[1] if cache is None else cache.num_kv_heads
         descales = Descales.parse(batch.num_requests, kv_heads, q_descale, k_descale, v_descale)
@@ -120,7 +126,7 @@ class Attention:
             assert cache is not None
             if new and checks.flag("save_kv_cache", save_kv_cache):
                 cache = cache.write(new[0], new[1], slots, layer=layer, backend=self.backend)
-            attention = functools.partial(paged_attention, cache=cache, batch=batch, layer=layer)
+            attention = functools.partial(paged_attention, cache=cache, batch=batch, layer=layer, **tree)
         else:
             starts: dict[str, Any] = {"query_start_loc": batch.query_start_loc, "key_start_loc": writer.query_start_loc}
             attention = functools.partial(varlen_attention, **_as_stored(cache, layer, *new), **starts)

@@ -92,7 +92,7 @@ def make_step(
     lengths = jnp.where((rows >= 0) & (rows < len(slots_of)), lengths, 0)
     batch = Batch(offsets(queries), lengths, first_slots // page_size)
     slots = batch.slots(size, page_size) if slots is None else slots
-    positions, windowed = jnp.maximum(batch.positions(size), 0), None
+    positions, windowed = batch.positions(size), None
     if full_to_swa is not None:
         mapping = checks.indices("full_to_swa", full_to_swa, 1)
         table, places = (_translate(mapping, x) for x in (first_slots, slots))

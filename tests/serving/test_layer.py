@@ -41,6 +41,14 @@ def test_chunks_a_profile_run_and_an_unsaved_step_equal_a_whole_prefill():
     assert_close(flat.reshape(9, 4, 16), want, 1e-5)
 
 
+def test_a_layer_takes_a_tree():
+    alone = np.concatenate([np.eye(6, dtype=bool), np.eye(3, 6, dtype=bool)])
+    _, out = call(Attention(), new_cache(), WHOLE, Q, K, V, tree_mask=alone)
+    assert_close(out, V.repeat(2, axis=1), 1e-5)
+    with pytest.raises(NotImplementedError, match="a tree needs"):
+        Attention()(None, WHOLE, Q, K, V, tree_mask=alone)
+
+
 def test_an_fp8_layers_profile_run_needs_no_cache():
     rounded = (Q * 2).astype(E4M3).astype(F32) / 2
     assert_close(call(Attention(q_scale=0.5), None, WHOLE, Q, K, V)[1], expected(rounded), 1e-5)
