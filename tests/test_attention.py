@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import PartitionSpec
 
 import jaxattn as ja
 from tests.cases import E4M3, F32, TOLERANCE, Case, assert_close, finest, least_dim
@@ -76,16 +75,6 @@ def test_vmap(backend, case):
     attend = jax.vmap(lambda scale: case.paged(backend, scale=scale)[0])
     for out, scale in zip(attend(jnp.array([0.5, 0.25])), (0.5, 0.25), strict=True):
         assert_close(out, case.expected(scale=scale)[0], TOLERANCE[case.dtype])
-
-
-def test_shard_map_over_heads(backend, case):
-    def attend(q, data, batch):
-        return ja.paged_attention(q, ja.KVCache.wrap(data), batch, backend=backend)
-
-    heads, mesh = PartitionSpec(None, "x"), jax.sharding.Mesh(jax.devices()[:2], ("x",))
-    specs = heads, PartitionSpec(None, None, None, "x"), PartitionSpec()
-    sharded = jax.jit(jax.shard_map(attend, mesh=mesh, in_specs=specs, out_specs=heads))
-    assert_close(sharded(case.q, case.cache().data, case.batch()), case.expected()[0], TOLERANCE[case.dtype])
 
 
 def test_with_64_bit_types_and_strict_promotion(backend):

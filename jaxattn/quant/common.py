@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattn import checks
+from jaxattn import checks, placement
 
 BF16, F16, F32, U8 = map(jnp.dtype, ("bfloat16", "float16", "float32", "uint8"))
 E8M0 = jnp.dtype(jnp.float8_e8m0fnu)
@@ -20,7 +20,7 @@ FLOATS = (BF16, F16, F32)
 def compiled[R](fn: Callable[..., R]) -> Callable[..., R]:
     """`jax.jit`, with the keyword-only arguments static, and an error in place of a gradient."""
     static = [p.name for p in inspect.signature(fn).parameters.values() if p.kind is p.KEYWORD_ONLY]
-    jitted = jax.jit(checks.numpy_rules(fn), static_argnames=static)
+    jitted = jax.jit(placement.per_device(checks.numpy_rules(fn)), static_argnames=static)
 
     def call(*arrays: Any, **options: Any) -> R:
         return checks.forward_only("jaxattn.quant", functools.partial(jitted, **options), *arrays)

@@ -18,6 +18,7 @@ from jaxattn.backends.schedule import Job, Schedule
 from jaxattn.backends.target import Gpu
 from jaxattn.backends.triton.backend import TritonBackend
 from jaxattn.checks import INT32_MAX, numpy_rules
+from jaxattn.placement import per_device
 from jaxattn.pool import Pool, PoolData, halves
 
 
@@ -54,6 +55,7 @@ class MosaicBackend:
         return plans.make_plan(problem, (job for _, job in self.jobs(problem)))
 
     @functools.partial(jax.jit, static_argnums=0)
+    @per_device
     @numpy_rules
     def attend(self, plan: Plan, problem: Problem) -> tuple[jax.Array, jax.Array | None]:
         (tokens, heads, head_dim), options = problem.q.shape, problem.options

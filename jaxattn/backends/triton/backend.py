@@ -22,6 +22,7 @@ from jaxattn.backends.triton.kernels.spec import AttentionSpec, MergeSpec, PoolS
 from jaxattn.backends.triton.kernels.write import write_kernel
 from jaxattn.backends.triton.launch import Launch, type_name
 from jaxattn.backends.triton.tiles import Tile, narrow_tile, wide_tile
+from jaxattn.placement import per_device
 from jaxattn.pool import PoolData, halves
 from jaxattn.quant import fp8
 
@@ -62,6 +63,7 @@ class TritonBackend:
         return plans.make_plan(problem, (job for _, job in self.jobs(problem)))
 
     @functools.partial(jax.jit, static_argnums=0)
+    @per_device
     def attend(self, plan: Plan, problem: Problem) -> tuple[jax.Array, jax.Array | None]:
         shape, options = problem.q.shape, problem.options
         out: Any = jax.ShapeDtypeStruct(shape, options.out_dtype)
@@ -107,6 +109,7 @@ class TritonBackend:
         return results["Out"], results.get("Lse")
 
     @functools.partial(jax.jit, static_argnums=0)
+    @per_device
     def write(self, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
         spec, is_pair = self._pool_spec(pages), isinstance(pages.data, tuple)
         block_rows = _WRITE_ELEMENTS // spec.block_dim

@@ -11,6 +11,7 @@ from jax import lax
 from jaxattn import indexing
 from jaxattn.backends.problem import Problem, key_range, widen
 from jaxattn.checks import numpy_rules
+from jaxattn.placement import per_device
 from jaxattn.pool import halves
 from jaxattn.quant import fp8
 from jaxattn.ragged import offsets, owners
@@ -41,10 +42,11 @@ class _State(NamedTuple):
 
 
 @jax.jit
+@per_device
 @numpy_rules
 def attend(problem: Problem) -> tuple[jax.Array, jax.Array]:
-    q = problem.q  # under shard_map, arrays made like q vary between devices as it does
-    result = jnp.zeros_like(q, problem.options.out_dtype), jnp.full_like(q, -jnp.inf, F32, q.shape[:2])
+    q = problem.q
+    result = jnp.zeros(q.shape, problem.options.out_dtype), jnp.full(q.shape[:2], -jnp.inf, F32)
     shortest = 1
     for blocking in BLOCKINGS:
         if shortest <= len(q):
