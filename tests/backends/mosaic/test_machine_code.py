@@ -69,6 +69,17 @@ def test_cascade_and_trees_compile_without_spills_or_copies(workload, kernels):
     assert report.temp_bytes < min(report.aliased_bytes, 2**25) and report.uncaptured == ()
 
 
+@pytest.mark.floor
+def test_fp8_decode_of_several_tokens_borrows_only_registers_that_the_block_has():
+    workload = dataclasses.replace(GPU_WORKLOADS["mixed"], groups=((1, 4, 512),), fp8=True, tree=True)
+    report = offline.report(functools.partial(workload.step, backend="mosaic"), *workload.shapes())
+    (kernel,) = mosaic_kernels(report).values()
+    shares = [int(count, 16) for count in re.findall(r"USETMAXREG.* (0x\w+)", kernel.sass)]
+    # A warpgroup that asks for more than the others give up waits for ever.
+    assert len(shares) == 3 and sum(shares) <= 3 * kernel.registers and sorted(shares)[1] <= kernel.registers
+    assert kernel.spill_bytes == 0
+
+
 def test_unpaged_keys_are_read_in_place_inside_a_scan():
     def layers(q, k, starts):
         attend = functools.partial(ja.varlen_attention, backend="mosaic")

@@ -48,17 +48,25 @@ def attention(spec: Spec, workers: int, operands: Operands, results: Results) ->
 
 def _block(spec: Spec, operands: Operands, results: Results, shared: Shared) -> None:
     role, slabs = lax.axis_index(_ROLE_AXIS), spec.tile.slabs
+    shares = _register_shares(spec)
 
-    def run(when: jax.Array, job: Callable[[], None], registers: int) -> None:
+    def run(name: str, when: jax.Array, job: Callable[[], None]) -> None:
         @pl.when(when)
         def _() -> None:
-            if spec.tile.wide:  # the compute warpgroups take the registers that the others do not need
-                plgpu.set_max_registers(registers, action="increase" if registers > 128 else "decrease")
+            if shares:
+                plgpu.set_max_registers(shares[name], action="increase" if name == "compute" else "decrease")
             job()
 
     arguments = spec, operands, results, shared
     compute = functools.partial(prefill, *arguments, role) if spec.tile.wide else functools.partial(decode, *arguments)
-    run(role < slabs, compute, 224 if spec.pool.quantised else 240)
-    run(role == slabs, lambda: load(spec, operands, shared), 24)
+    run("compute", role < slabs, compute)
+    run("load", role == slabs, lambda: load(spec, operands, shared))
     if spec.pool.quantised:
-        run(role > slabs, lambda: widen(spec, operands, shared), 40)
+        run("widen", role > slabs, lambda: widen(spec, operands, shared))
+
+
+def _register_shares(spec: Spec) -> dict[str, int]:
+    """Registers per thread in each role, where the compute warpgroups need more than an equal part of the SM's."""
+    if spec.tile.wide:
+        return {"compute": 224 if spec.pool.quantised else 240, "load": 24, "widen": 40}
+    return {"compute": 256, "load": 96, "widen": 128} if spec.pool.quantised and spec.tile.rows > 8 else {}
