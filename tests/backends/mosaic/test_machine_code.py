@@ -80,6 +80,23 @@ def test_fp8_decode_of_several_tokens_borrows_only_registers_that_the_block_has(
     assert kernel.spill_bytes == 0
 
 
+@pytest.mark.floor
+@pytest.mark.parametrize("kernels", ["triton", "mosaic"])
+def test_the_real_launches_take_vmap_and_strict_modes(kernels):
+    """The interpreters stand in for the launch, so they cannot show this."""
+
+    def attend(queries, cache, batch):
+        cache = cache.write(queries[0], queries[0], batch.slots(2, 16), backend=kernels)
+        one = jax.checkpoint(lambda q: ja.paged_attention(q, cache, batch, return_lse=True, backend=kernels))
+        return cache, jax.vmap(one)(queries)
+
+    cache, batch = jax.eval_shape(lambda: ja.KVCache.zeros(2**14, 16, 1, 64)), ja.Batch([0, 1, 2], [1, 1], [[0], [1]])
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        report = offline.report(attend, np.zeros((3, 2, 1, 64), BF16), cache, batch, donate_argnums=1)
+    assert bool(mosaic_kernels(report)) == (kernels == "mosaic")
+    assert report.aliased_bytes >= 2 * cache.data.size and report.temp_bytes < cache.data.size // 4
+
+
 def test_unpaged_keys_are_read_in_place_inside_a_scan():
     def layers(q, k, starts):
         attend = functools.partial(ja.varlen_attention, backend="mosaic")

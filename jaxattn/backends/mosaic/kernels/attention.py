@@ -39,11 +39,15 @@ def attention(spec: Spec, workers: int, operands: Operands, results: Results) ->
         ),
     )
 
-    def launch(refs: Results) -> None:
-        kernel(operands, refs)
+    @jax.custom_batching.sequential_vmap
+    def launch(operands: Operands, arrays: Results) -> Results:
+        def update(refs: Results) -> None:
+            kernel(operands, refs)
+
+        return pl.run_state(update)(arrays)
 
     arrays = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else lax.empty(x.shape, x.dtype), results)
-    return pl.run_state(launch)(arrays)
+    return launch(operands, arrays)
 
 
 def _block(spec: Spec, operands: Operands, results: Results, shared: Shared) -> None:
