@@ -1,7 +1,6 @@
 """Blockwise attention in loops whose trip counts are data, so that cost follows the real tokens."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ from jax import lax
 
 from jaxattn import indexing
 from jaxattn.backends.problem import Problem, key_range, widen
+from jaxattn.backends.xla.products import dot
 from jaxattn.checks import numpy_rules
 from jaxattn.placement import per_device
 from jaxattn.pool import halves
@@ -114,7 +114,7 @@ def _attend_block(
         if tree:
             new_positions = tree.table.at[first_row + keys - context, 1].get(mode="clip")
             distance = jnp.where(keys < context, keys, new_positions) - row_positions
-        scores = _dot("hqd,hkd->hqk", q, k) * scale
+        scores = dot("hqd,hkd->hqk", q, k) * scale
         if options.soft_cap is not None:
             scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
         if (slopes := options.alibi_slopes) is not None:
@@ -134,7 +134,7 @@ def _attend_block(
             v = jnp.where(owned[:, None], v, 0)  # what lies beyond may be NaN, which a zero weight would not hide
         top = jnp.maximum(state.top, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - top), jnp.exp(state.top - top)
-        weighted = _dot("hqk,hkd->hqd", weights.astype(dtype), v)
+        weighted = dot("hqk,hkd->hqd", weights.astype(dtype), v)
         return _State(top, state.total * decay + weights.sum(-1, keepdims=True), state.weighted * decay + weighted)
 
     # Keys go in edge-sized units. Runs of units that every row sees whole are taken in larger steps, with no mask.
@@ -171,9 +171,6 @@ def _attend_block(
         for x in (out, top + jnp.log(total))
     )
     return out, lse[..., 0]
-
-
-_dot = functools.partial(jnp.einsum, preferred_element_type=F32, precision=lax.Precision.HIGHEST)
 
 
 def _run_length(page_size: int) -> int:
