@@ -170,10 +170,8 @@ def paged_problem(
     tree_positions: Indices | None = None,
     **options: Any,
 ) -> Problem:
-    if not isinstance(cache, KVCache):
-        raise TypeError(f"cache must be a KVCache, got {type(cache).__name__}; see KVCache.wrap")
-    if not isinstance(batch, Batch):
-        raise TypeError(f"batch must be a Batch, got {type(batch).__name__}")
+    checks.instance("cache", cache, KVCache, see="KVCache.wrap")
+    checks.instance("batch", batch, Batch)
     pages = cache._layer(layer)
     q = _parse_queries(q, pages.pool)
     max_keys = min(batch.max_pages * pages.pool.page_size, checks.INT32_MAX)

@@ -235,9 +235,8 @@ def swap_pages(src: KVCache, dst: KVCache, src_to_dst: Indices, *, donate: bool 
     The caches may differ in size and layout, and outside `jax.jit` they may be on different devices, such as a GPU
     and the CPU: only the chosen pages travel. `donate=True` then reuses `dst`'s memory, and invalidates `dst`.
     """
-    for name, cache in ("src", src), ("dst", dst):
-        if not isinstance(cache, KVCache):
-            raise TypeError(f"{name} must be a KVCache, got {type(cache).__name__}")
+    checks.instance("src", src, KVCache)
+    checks.instance("dst", dst, KVCache)
     for field in "dtype", "page_size", "num_kv_heads", "head_dim", "num_layers":
         if getattr(src, field) != getattr(dst, field):
             raise ValueError(f"src and dst must agree on {field}, got {getattr(src, field)} and {getattr(dst, field)}")

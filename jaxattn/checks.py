@@ -39,6 +39,11 @@ def static_int(name: str, value: Any, *, minimum: int) -> int:
     return number
 
 
+def instance(name: str, value: Any, kind: type, *, see: str = "") -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}{see and f'; see {see}'}")
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False (static under jax.jit), got {value!r}")

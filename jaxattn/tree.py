@@ -82,9 +82,8 @@ def keep_path(cache: KVCache, batch: Batch, path: Indices) -> KVCache:
     `batch` is the one that the tree was written with. `path` is `[B, n]`: each request's accepted tokens in order, by
     their index among its new tokens, and then -1. Its length afterwards is its earlier tokens plus those.
     """
-    for name, value, kind in ("cache", cache, KVCache), ("batch", batch, Batch):
-        if not isinstance(value, kind):
-            raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+    checks.instance("cache", cache, KVCache)
+    checks.instance("batch", batch, Batch)
     chosen = checks.indices("path", path, 2)
     if len(chosen) != batch.num_requests:
         raise ValueError(f"path must have shape [{batch.num_requests}, n], got {chosen.shape}")

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn.backends.problem import Problem
+from jaxattn.backends.problem import Problem, key_range
 from jaxattn.merge import merge_states
 from jaxattn.ragged import owners
 
@@ -25,12 +25,12 @@ def attend_to_own_pages(run: _Backend, problem: Problem, *, consecutive: bool) -
     contexts, key_lens = problem.lengths.contexts()[:, None], problem.lengths.spans()[2][:, None]
     column = jnp.arange(table.shape[1], dtype=jnp.int32)
     mine = (table >= 0) & (table < pool.num_pages) & (column * pool.page_size < key_lens)
-    if (left := options.window.left) is not None:
-        mine &= column >= (jnp.maximum(contexts, left) - left) // pool.page_size
+    if options.window.left is not None:
+        mine &= column >= key_range(options.window, contexts, key_lens - 1, key_lens)[0] // pool.page_size
     if consecutive:
         return _attend_to_run(run, problem, table, mine)
 
-    if left is None and options.alibi_slopes is None:
+    if options.window.left is None and options.alibi_slopes is None:
         table = _close_gaps(jnp.where(mine, table, -1), contexts // pool.page_size)
         mine = table >= 0
     begins = mine & ~jnp.pad(mine, ((0, 0), (1, 0)))[:, :-1]

@@ -89,8 +89,7 @@ class Attention:
             q_descale, k_descale, v_descale: `[B, Hkv]`, for an fp8 cache: further scales, for each request and head.
                 Values are divided by them on the way in, and multiplied on the way out.
         """
-        if not isinstance(step, Step):
-            raise TypeError(f"step must be a Step, got {type(step).__name__}; see Step.from_batch")
+        checks.instance("step", step, Step, see="Step.from_batch")
         if (k is None) != (v is None):
             raise ValueError("k and v must be given together")
         batch, writer, slots = self._locate(step)

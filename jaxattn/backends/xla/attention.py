@@ -154,8 +154,8 @@ def _attend_block(
     def edge_step(i: jax.Array, state: _State) -> _State:
         return step(jnp.where(i < inner, i, i + skipped) * unit, unit, state, masked=True)
 
-    zeros = jnp.zeros_like(q, F32, (*q.shape[:2], 1))
-    state = _State(zeros + _NO_MAXIMUM, zeros, jnp.zeros_like(q, F32))
+    zeros = jnp.zeros((*q.shape[:2], 1), F32)
+    state = _State(zeros + _NO_MAXIMUM, zeros, jnp.zeros(q.shape, F32))
     if problem.lengths.max_keys >= unit * units_per_step:
         state = lax.fori_loop(jnp.int32(0), steps, inner_step, state)
     top, total, weighted = lax.fori_loop(first, stop - skipped, edge_step, state)

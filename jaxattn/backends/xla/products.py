@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_MANY_ROWS = 64  # with fewer, widening the keys costs more than it saves
+_MANY_ROWS = 64  # widening the keys pays for 128 rows, and not for a decode's 4
 
 
 def dot(subscripts: str, rows: jax.Array, other: jax.Array) -> jax.Array:
