@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxattn import checks, placement
 from jaxattn.checks import Indices
-from jaxattn.ragged import offsets, owners
+from jaxattn.ragged import first_above, offsets
 
 if TYPE_CHECKING:
     from jaxattn.cache import KVCache
@@ -167,31 +167,33 @@ class Batch:
 
     def positions(self, num_tokens: int) -> jax.Array:
         """int32 `[num_tokens]`: each query row's position in its request, and 0 for padding and without keys."""
-        return placement.replicated(self)._locate(num_tokens)[1]
+        return _positions(self, checks.static_int("num_tokens", num_tokens, minimum=0))
 
     def slots(self, num_tokens: int, page_size: int) -> jax.Array:
         """int32 `[num_tokens]`: the slot to which each query row's key and value go, and -1 for padding."""
         page_size = checks.static_int("page_size", page_size, minimum=1)
-        whole = placement.replicated(self)
-        return whole._slots_at(*whole._locate(num_tokens), page_size)
+        return _slots(self, checks.static_int("num_tokens", num_tokens, minimum=0), page_size)
 
     def _slots_at(self, request: jax.Array, position: jax.Array, real: jax.Array, page_size: int) -> jax.Array:
         if not self.block_table.size:
             return jnp.full_like(position, -1)
         column, token = jnp.divmod(position, page_size)
-        page = self.block_table.at[request, column].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+        # A gather that fills in a value would be a launch of its own on a GPU.
+        page = self.block_table.at[request, column].get(mode="clip", wrap_negative_indices=False)
+        real &= (column >= 0) & (column < self.max_pages)
         # A wild page id must not overflow into a real slot.
         real &= (page >= 0) & (page < checks.INT32_MAX // page_size)
         return jnp.where(real, page * page_size + token, -1)
 
     def _locate(self, num_tokens: int) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Each row's request and position, and whether it has any."""
-        token = jnp.arange(checks.static_int("num_tokens", num_tokens, minimum=0), dtype=jnp.int32)
+        token = jnp.arange(num_tokens, dtype=jnp.int32)
         starts, ends = self.query_start_loc[:-1], self.query_start_loc[1:]
         if not self.num_requests:
             return token, jnp.zeros_like(token), token < 0
-        request = owners(ends, token)
-        real = (token >= starts[0]) & (token < ends[-1]) & (self.seq_lens[request] > 0)
+        first = first_above(ends, token)
+        request = jnp.minimum(first, self.num_requests - 1)
+        real = (token >= starts[0]) & (first < self.num_requests) & (self.seq_lens[request] > 0)
         return request, jnp.where(real, token + (self.seq_lens - ends)[request], 0), real
 
     def validate(self, cache: "KVCache", *, num_tokens: int | None = None, sliding_window: int | None = None) -> None:
@@ -231,6 +233,17 @@ class Batch:
                 )
 
         checks.on_host(check, self.query_start_loc, self.seq_lens, self.block_table)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _positions(batch: Batch, num_tokens: int) -> jax.Array:
+    return placement.replicated(batch)._locate(num_tokens)[1]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _slots(batch: Batch, num_tokens: int, page_size: int) -> jax.Array:
+    whole = placement.replicated(batch)
+    return whole._slots_at(*whole._locate(num_tokens), page_size)
 
 
 def check_offsets(name: str, starts: np.ndarray, limit: int | None) -> None:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 # On a GPU, one reduction over all pairs is one launch, where a scan or a search is several.
 _MAX_COMPARISONS = 1 << 22
+_MAX_GPU_COMPARISONS = 1 << 28
 
 
 def offsets(counts: jax.Array) -> jax.Array:
@@ -29,6 +30,24 @@ def count_up_to(ends: jax.Array, places: jax.Array) -> jax.Array:
     # Neither method is a loop, which a CUDA graph could not hold.
     method = "compare_all" if ends.size * jnp.size(places) <= _MAX_COMPARISONS else "scan_unrolled"
     return jnp.searchsorted(ends, places, side="right", method=method).astype(jnp.int32)
+
+
+def first_above(ends: jax.Array, places: jax.Array) -> jax.Array:
+    """For each of `places`, the index of the first of `ends` that is larger, or `ends.size`. They need not be sorted."""
+
+    def compare_all() -> jax.Array:
+        index = jnp.arange(ends.size, dtype=jnp.int32)
+        return jnp.where(ends[None] > places[:, None], index[None], ends.size).min(axis=1)
+
+    def search() -> jax.Array:
+        return count_up_to(jax.lax.cummax(ends), places)
+
+    comparisons = ends.size * places.size
+    if comparisons <= _MAX_COMPARISONS:
+        return compare_all()
+    if comparisons > _MAX_GPU_COMPARISONS:
+        return search()
+    return jax.lax.platform_dependent(cuda=compare_all, default=search)
 
 
 def owners(ends: jax.Array, places: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Compute a batch's schedule on this machine, and see how evenly it would load a GPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,10 @@ from jax.typing import ArrayLike
 
 from jaxattn.attention import paged_problem
 from jaxattn.backends import kernels
-from jaxattn.backends.schedule import PIECE_OVERHEAD, Job, Piece, Schedule
+from jaxattn.backends.problem import Lengths
+from jaxattn.backends.schedule import PIECE_OVERHEAD, Job, Piece, Plan, Schedule
 from jaxattn.backends.selection import choose
-from jaxattn.backends.target import Target
+from jaxattn.backends.target import Gpu, Target
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache
 from jaxattn.offline.devices import card
@@ -29,12 +31,21 @@ def balance(
     described, problem = card(arch), paged_problem(q, cache, batch, **options)
     target = Target("gpu", described.name, described.gpu)
     chosen = kernels(choose(backend, target, problem).require(), target)
-    ratios = [1.0]
-    for (_, job), schedule in zip(chosen.jobs(problem), chosen.plan(problem).schedules, strict=True):
+    if not problem.q.size or not batch.num_requests:
+        return 1.0
+    jobs, ratios = [job for _, job in chosen.jobs(problem)], [1.0]
+    for job, schedule in zip(jobs, plan_on_host(described.gpu, jobs, problem.lengths).schedules, strict=True):
         loads = np.sort(worker_loads(schedule, job))
         if loads.any():
             ratios.append(loads[-job.workers // described.gpu.num_sms :].mean() / loads.mean())
     return float(max(ratios))
+
+
+def plan_on_host(gpu: Gpu, jobs: Sequence[Job], lengths: Lengths) -> Plan:
+    """What the schedule's kernel gives, in the interpreter."""
+    from jaxattn.backends.triton import interpreter, planning  # Triton is optional
+
+    return planning.read_plan(interpreter.run_on_host(planning.schedule_launch(gpu, jobs, lengths)))
 
 
 def worker_loads(schedule: Schedule, job: Job) -> np.ndarray:

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from jaxattn import offline
 from jaxattn.backends.problem import Lengths
-from jaxattn.backends.schedule import Job, Merge, Piece, make_schedule
-from jaxattn.offline.replay import worker_loads
+from jaxattn.backends.schedule import Job, Merge, Piece
+from jaxattn.backends.target import Gpu
+from jaxattn.offline.replay import plan_on_host, worker_loads
 from jaxattn.offline.workloads import GPU_WORKLOADS
 from jaxattn.options import Window
 
@@ -31,7 +32,7 @@ def check_schedule(job, pairs, max_keys):
     query_lens, key_lens = np.array(pairs + [(0, 0)] * (REQUESTS - len(pairs))).T
     starts = np.cumsum([0, *query_lens])
     lengths = Lengths(jnp.array(starts), jnp.array(key_lens), None, TOKENS, max_keys)
-    schedule = make_schedule(lengths, job)
+    (schedule,) = plan_on_host(Gpu(90, 132), [job], lengths).schedules
     assert (np.diff(schedule.worker_starts) >= 0).all() and schedule.worker_starts[-1] <= len(schedule.pieces)
 
     want = {}
@@ -49,7 +50,7 @@ def check_schedule(job, pairs, max_keys):
     for piece in schedule.pieces.tolist()[: schedule.worker_starts[-1]]:
         items[tuple(piece[:5])].append(Piece(*piece))
     assert items.keys() == want.keys()
-    merges = {Merge(*merge) for merge in schedule.merges.tolist() if merge[-1]}
+    merges = {Merge(*merge) for merge in schedule.merges.tolist() if any(merge)}
     for key, pieces in items.items():
         edges = [pieces[0].key_begin, *(piece.key_end for piece in pieces)]
         assert (edges[0], edges[-1]) == want[key] and [piece.key_begin for piece in pieces] == edges[:-1]
@@ -58,7 +59,7 @@ def check_schedule(job, pairs, max_keys):
             continue
         assert (np.diff(edges) > 0).all() and pieces[-1].partial < job.max_partials(lengths)
         assert [piece.partial - pieces[0].partial for piece in pieces] == list(range(len(pieces)))
-        merges.remove((*key[1:4], pieces[0].partial, len(pieces)))
+        merges.remove((*key[1:4], pieces[0].partial, pieces[-1].partial + 1))
     partials = [piece.partial for pieces in items.values() for piece in pieces if piece.partial >= 0]
     assert not merges and len(set(partials)) == len(partials)
     return worker_loads(schedule, job)

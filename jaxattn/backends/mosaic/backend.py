@@ -1,4 +1,4 @@
-"""Turn a problem into launches of the Mosaic kernels. Triton's kernels write the cache and merge partials."""
+"""Turn a problem into launches of the Mosaic kernels. Triton's kernels schedule, merge and write the cache."""
 
 import dataclasses
 import functools
@@ -12,11 +12,10 @@ from jaxattn.backends.mosaic import interpreter, tiles
 from jaxattn.backends.mosaic.kernels.attention import attention
 from jaxattn.backends.mosaic.kernels.spec import Operands, Results, Spec
 from jaxattn.backends.mosaic.tiles import Tile
-from jaxattn.backends.plan import Plan
 from jaxattn.backends.problem import Pages, Problem
-from jaxattn.backends.schedule import Job, Schedule
+from jaxattn.backends.schedule import Job, Plan, Schedule
 from jaxattn.backends.target import Gpu
-from jaxattn.backends.triton.backend import TritonBackend
+from jaxattn.backends.triton.backend import Partials, TritonBackend
 from jaxattn.checks import INT32_MAX, numpy_rules
 from jaxattn.placement import per_device
 from jaxattn.pool import Pool, PoolData, halves
@@ -52,7 +51,7 @@ class MosaicBackend:
         ]
 
     def plan(self, problem: Problem) -> Plan:
-        return plans.make_plan(problem, (job for _, job in self.jobs(problem)))
+        return self._triton.schedule([job for _, job in self.jobs(problem)], problem.lengths)
 
     @functools.partial(jax.jit, static_argnums=0)
     @per_device
@@ -62,14 +61,17 @@ class MosaicBackend:
         grouped = tokens, heads // problem.group, problem.group, head_dim
         out: Any = jax.ShapeDtypeStruct(grouped, options.out_dtype)
         lse: Any = jax.ShapeDtypeStruct((tokens * heads,), jnp.float32) if options.return_lse else None
-        for index, ((tile, job), schedule) in enumerate(zip(self.jobs(problem), plan.schedules, strict=True)):
+        launches = []
+        for (tile, job), schedule in zip(self.jobs(problem), plan.schedules, strict=True):
             scratch = job.max_partials(problem.lengths), tile.rows
             partials = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*scratch, head_dim), scratch))
             kernel = functools.partial(attention, _spec(problem, tile), job.workers)
             run = functools.partial(interpreter.run, kernel) if self.interpret else kernel
             results: Results = run(_operands(problem, schedule, grouped), Results(out, lse, *partials))
+            out, lse = results.out, results.lse
             slabs = tile.slab_rows(problem.group), tile.slab_size
-            out, lse = self._triton.merge(problem, schedule, None if index else plan.owned, *results, slabs=slabs)
+            launches.append(Partials(schedule.merges, results.partial, results.partial_lse, *slabs))
+        out, lse = self._triton.merge(problem, plan.owned, launches, out, lse)
         return out.reshape(problem.q.shape), None if lse is None else lse.reshape(tokens, heads)
 
     def write(self, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
@@ -96,12 +98,7 @@ def _operands(problem: Problem, schedule: Schedule, grouped: tuple[int, ...]) ->
     flat = (None if x is None else x.reshape(-1) for x in (*small, options.alibi_slopes, options.sinks, tree))
     q = problem.q.astype(problem.dot_dtype).reshape(grouped)
     pool = k, v if isinstance(pages.data, tuple) else None
-    operands = Operands(schedule.worker_starts, schedule.pieces, q, *pool, table, problem.lengths.key_start_loc, *flat)
-    # XLA would fuse a slice into the call, which then leaves the CUDA graph, and fails unless the slice is aligned to
-    # 256 bytes. A slice of a pool is aligned, and is better left in place than copied.
-    spared = () if table is None else ("k", "v")
-    fenced = {name: x for name, x in operands._asdict().items() if name not in spared}
-    return operands._replace(**jax.tree.map(jax.lax.optimization_barrier, fenced))
+    return Operands(schedule.worker_starts, schedule.pieces, q, *pool, table, problem.lengths.key_start_loc, *flat)
 
 
 def _at_least_two_pages(pool: Pool, array: jax.Array) -> jax.Array:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,14 @@ import triton
 import triton.language as tl
 
 from jaxattn.backends import plan as plans
-from jaxattn.backends.plan import Plan
-from jaxattn.backends.problem import Pages, Problem
-from jaxattn.backends.schedule import Job, Schedule
+from jaxattn.backends.hoist import hoisted
+from jaxattn.backends.problem import Lengths, Pages, Problem
+from jaxattn.backends.schedule import Job, Plan, Schedule
 from jaxattn.backends.target import Gpu
-from jaxattn.backends.triton import cuda, interpreter
+from jaxattn.backends.triton import cuda, interpreter, planning
 from jaxattn.backends.triton.kernels.attention import attention_kernel
 from jaxattn.backends.triton.kernels.merge import merge_kernel
-from jaxattn.backends.triton.kernels.spec import AttentionSpec, MergeSpec, PoolSpec
+from jaxattn.backends.triton.kernels.spec import AttentionSpec, MergeSpec, PartialSpec, PoolSpec
 from jaxattn.backends.triton.kernels.write import write_kernel
 from jaxattn.backends.triton.launch import Launch, type_name
 from jaxattn.backends.triton.tiles import Tile, narrow_tile, wide_tile
@@ -30,6 +31,27 @@ from jaxattn.quant import fp8
 _INTERPRETED_GPU = Gpu(capability=90, num_sms=3)
 _MAX_NARROW_ROWS = 64
 _WRITE_ELEMENTS = 2048  # per program
+
+
+class Partials(NamedTuple):
+    """What one launch of an attention kernel leaves for the merge. For the slabs, see `PartialSpec`."""
+
+    merges: jax.Array
+    values: jax.Array
+    lse: jax.Array
+    slab_rows: int
+    slab_size: int
+
+    @property
+    def spec(self) -> PartialSpec:
+        tile_rows = self.values.shape[1]
+        # A narrow item may be cut into many partials, and a wide one has many rows.
+        block_rows, block_partials = (4, 8) if tile_rows <= 32 else (16, 2)
+        return PartialSpec(tile_rows, self.slab_rows, self.slab_size, block_rows, block_partials)
+
+    @property
+    def programs(self) -> int:
+        return len(self.merges) * (self.spec.tile_rows // self.spec.block_rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +82,16 @@ class TritonBackend:
         ]
 
     def plan(self, problem: Problem) -> Plan:
-        return plans.make_plan(problem, (job for _, job in self.jobs(problem)))
+        return self.schedule([job for _, job in self.jobs(problem)], problem.lengths)
+
+    def schedule(self, jobs: Sequence[Job], lengths: Lengths) -> Plan:
+        """The schedules of one or two launches, made outside any loop that `lengths` do not depend on."""
+        return hoisted(functools.partial(self._schedule, jobs=tuple(jobs)), lengths)
+
+    @functools.partial(jax.jit, static_argnums=0, static_argnames="jobs")
+    @per_device
+    def _schedule(self, lengths: Lengths, *, jobs: tuple[Job, ...]) -> Plan:
+        return planning.read_plan(self._run(planning.schedule_launch(self.gpu, jobs, lengths)))
 
     @functools.partial(jax.jit, static_argnums=0)
     @per_device
@@ -68,41 +99,39 @@ class TritonBackend:
         shape, options = problem.q.shape, problem.options
         out: Any = jax.ShapeDtypeStruct(shape, options.out_dtype)
         lse: Any = jax.ShapeDtypeStruct(shape[:2], jnp.float32) if options.return_lse else None
-        for index, ((tile, job), schedule) in enumerate(zip(self.jobs(problem), plan.schedules, strict=True)):
+        launches = []
+        for (tile, job), schedule in zip(self.jobs(problem), plan.schedules, strict=True):
             results = self._run(self._attention_launch(problem, tile, job, schedule, {"Out": out, "Lse": lse}))
-            arrays = results["Out"], results.get("Lse"), results["Partial"], results["PartialLse"]
-            out, lse = self.merge(problem, schedule, None if index else plan.owned, *arrays, (tile.rows, tile.rows))
-        return out, lse
+            out, lse = results["Out"], results.get("Lse")
+            launches.append(Partials(schedule.merges, results["Partial"], results["PartialLse"], tile.rows, tile.rows))
+        return self.merge(problem, plan.owned, launches, out, lse)
 
     def merge(
-        self,
-        problem: Problem,
-        schedule: Schedule,
-        owned: jax.Array | None,
-        out: jax.Array,
-        lse: jax.Array | None,
-        partial: jax.Array,
-        partial_lse: jax.Array,
-        slabs: tuple[int, int],
+        self, problem: Problem, owned: jax.Array, launches: Sequence[Partials], out: jax.Array, lse: jax.Array | None
     ) -> tuple[jax.Array, jax.Array | None]:
-        """Finish a launch's cut items, and fill the rows outside `owned`. For `slabs`, see `MergeSpec`."""
-        pool, tile_rows = self._pool_spec(problem.pages), partial.shape[1]
-        # A narrow item may be cut into many partials, and a wide one has many rows.
-        block_rows, block_partials = (4, 8) if tile_rows <= 32 else (16, 2)
-        heads = pool.kv_heads, pool.head_dim, pool.block_dim, problem.group
+        """Finish the cut items of one or two launches, and fill the rows outside `owned`."""
+        pool = self._pool_spec(problem.pages)
+        first, wide = launches[0], launches[1] if len(launches) > 1 else None
         launch = Launch(
             merge_kernel,
-            grid=(len(schedule.merges), tile_rows // block_rows),
+            grid=(sum(partials.programs for partials in launches),),
             inputs={
-                "Merges": schedule.merges,
-                "Partial": partial,
-                "PartialLse": partial_lse,
+                "Merges": first.merges,
+                "Partial": first.values,
+                "PartialLse": first.lse,
+                "WideMerges": wide.merges if wide else None,
+                "WidePartial": wide.values if wide else None,
+                "WidePartialLse": wide.lse if wide else None,
                 "Sinks": problem.options.sinks,
                 "Owned": owned,
             },
             outputs={"Out": out, "Lse": lse},
-            scalars={"num_tokens": np.int32(problem.lengths.num_tokens)},
-            constants={"S": MergeSpec(*heads, tile_rows, *slabs, block_rows, block_partials, pool.capability)},
+            scalars={"num_tokens": np.int32(problem.lengths.num_tokens), "first_wide": np.int32(first.programs)},
+            constants={
+                "S": MergeSpec(pool.kv_heads, pool.head_dim, pool.block_dim, problem.group, pool.capability),
+                "FIRST": first.spec,
+                "WIDE": wide.spec if wide else None,
+            },
             num_warps=4,
         )
         results = self._run(launch)

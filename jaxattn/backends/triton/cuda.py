@@ -11,6 +11,7 @@ from jaxlib import gpu_triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from jaxattn.backends.fence import fence
 from jaxattn.backends.target import Gpu
 from jaxattn.backends.triton.launch import TRITON_LOCK, Launch, type_name
 
@@ -40,7 +41,8 @@ def compile_launch(launch: Launch, gpu: Gpu) -> Binary:
     signature = tuple((name, types.get(name, "constexpr")) for name in launch.kernel.arg_names)
     with TRITON_LOCK:
         constants = tuple(launch.compile_time.items())
-        return _compile(launch.kernel, signature, constants, launch.num_warps, launch.num_stages, gpu.capability)
+        resources = launch.num_warps, launch.num_stages, launch.max_registers
+        return _compile(launch.kernel, signature, constants, *resources, gpu.capability)
 
 
 @functools.cache
@@ -50,16 +52,16 @@ def _compile(
     constants: tuple[tuple[str, Any], ...],
     num_warps: int,
     num_stages: int,
+    max_registers: int | None,
     capability: int,
 ) -> Binary:
     aligned = {(i,): [["tt.divisibility", _ALIGNMENT]] for i, (_, kind) in enumerate(signature) if kind[0] == "*"}
     options = {
         "num_warps": num_warps,
         "num_stages": num_stages,
+        "maxnreg": max_registers,
         "enable_fp_fusion": True,
-        # XLA assembles the PTX with its own ptxas, which may be older than Triton's. PTX 8.7 knows sm_120, and
-        # sm_100's block-scaled products need 8.8.
-        "ptx_version": 87 if capability < 100 or capability == 120 else 88 if capability == 100 else 90,
+        "ptx_version": _ptx_version(capability),
     }
     source = ASTSource(kernel, dict(signature), dict(constants), aligned)
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
@@ -68,6 +70,13 @@ def _compile(
         raise NotImplementedError(f"Triton gave {meta.name} scratch memory; turn Triton's instrumentation off")
     binary = Binary(meta.name, compiled.asm["ptx"], meta.shared, meta.num_warps)
     return BINARIES.setdefault(binary.label, binary)
+
+
+def _ptx_version(capability: int) -> int:
+    """The oldest that has our instructions. jaxlib assembles it with the first ptxas on the PATH, which may be old."""
+    if capability < 100:
+        return 84 if capability == 89 else 81  # sm_89's fp8 products came with 8.4
+    return {100: 88, 120: 87}.get(capability, 90)  # sm_100's block-scaled products came with 8.8
 
 
 def run(launch: Launch, gpu: Gpu) -> dict[str, jax.Array]:
@@ -88,10 +97,11 @@ def run(launch: Launch, gpu: Gpu) -> dict[str, jax.Array]:
     call = gpu_triton.TritonKernelCall(kernel, *(*launch.grid, 1, 1)[:3], parameters)
     opaque = zlib.compress(call.to_proto(binary.name, b""))
     results = launch.results
-    ffi = jax.ffi.ffi_call(
-        FFI_TARGET, list(results.values()), input_output_aliases=launch.aliases, vmap_method="sequential"
-    )
-    # XLA would fuse a slice, such as V from a joint QKV product, into the call, and cannot put that in a CUDA graph.
-    operands = [x if name in ("K", "V") else jax.lax.optimization_barrier(x) for name, x in launch.operands.items()]
+    ffi = jax.ffi.ffi_call(FFI_TARGET, list(results.values()), input_output_aliases=launch.aliases)
+
+    @jax.custom_batching.sequential_vmap
+    def fenced(*operands: jax.Array) -> list[jax.Array]:
+        return fence(ffi(*fence(operands), opaque=opaque))
+
     with jax.named_scope(binary.label):
-        return dict(zip(results, ffi(*operands, opaque=opaque), strict=True))
+        return dict(zip(results, fenced(*launch.operands.values()), strict=True))

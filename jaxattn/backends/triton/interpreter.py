@@ -38,7 +38,7 @@ def run(launch: Launch) -> dict[str, jax.Array]:
     def callback(_: Any, outputs: Any, *inputs: Any) -> None:
         buffers = {name: np.asarray(x) for name, x in zip([*operands, *results], [*inputs, *outputs], strict=True)}
         for name in fresh:
-            buffers[name].fill(np.nan)  # so that a value which is never written shows
+            _poison(buffers[name])
         program.run(_Memory(buffers, writable=set(results)))
 
     call = buffer_callback(
@@ -47,12 +47,29 @@ def run(launch: Launch) -> dict[str, jax.Array]:
     return dict(zip(results, call(*launch.operands.values()), strict=True))
 
 
+def run_on_host(launch: Launch) -> dict[str, np.ndarray]:
+    """The same in NumPy alone, whatever devices JAX has."""
+    buffers = {name: np.array(x) for name, x in launch.operands.items()}
+    for name in launch.fresh:
+        buffers[name] = np.empty(launch.results[name].shape, launch.results[name].dtype)
+        _poison(buffers[name])
+    program = _Program(launch.kernel, launch.grid, dict(launch.scalars), launch.compile_time)
+    program.run(_Memory(buffers, writable=set(launch.results)))
+    return {name: buffers[name] for name in launch.results}
+
+
+def _poison(output: np.ndarray) -> None:
+    """So that a value which is never written shows."""
+    output.fill(np.iinfo(output.dtype).max if output.dtype.kind == "i" else np.nan)
+
+
 class _Memory:
     """The buffers of one launch, behind made-up addresses."""
 
     def __init__(self, buffers: dict[str, np.ndarray], writable: set[str]) -> None:
         self.buffers, self.names, self.writable = buffers, list(buffers), writable
         self.written: dict[str, dict[tuple[int, ...], list[np.ndarray]]] = {}
+        self.settled: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}  # what a program stored before a barrier
 
     def pointer(self, name: str) -> Any:
         kind = tl.pointer_type(tl.str_to_ty(type_name(self.buffers[name].dtype), None))
@@ -73,8 +90,10 @@ class _Memory:
 
     def load(self, pointers: Any, mask: Any, other: Any, *_: Any) -> Any:
         name, values, index, mask = self._resolve("load", pointers, mask)
-        if name in self.writable:
-            raise RuntimeError(f"the kernel reads its output {name}, which other programs may be writing")
+        if name in self.writable and index.size:
+            settled = self.settled.get((name, _builder.grid_idx))
+            if settled is None or not settled[index].all():
+                raise RuntimeError(f"race: a program reads its output {name} where it did not store before a barrier")
         result = np.empty(mask.shape, values.dtype)
         if other is None:
             result.view(np.uint8).fill(0xFF)  # a GPU leaves these undefined; this is NaN, or -1
@@ -89,6 +108,13 @@ class _Memory:
             raise RuntimeError(f"the kernel writes to its input {name}")
         values[index] = np.broadcast_to(value.data, mask.shape)[mask]
         self.written.setdefault(name, {}).setdefault(_builder.grid_idx, []).append(index)
+
+    def barrier(self) -> None:
+        """From now on, each thread of the program sees what the others have stored."""
+        for name, by_program in self.written.items():
+            settled = self.settled.setdefault((name, _builder.grid_idx), np.zeros(self.buffers[name].size, bool))
+            for index in by_program.get(_builder.grid_idx, []):
+                settled[index] = True
 
     def check_races(self, names: list[str]) -> None:
         """Programs run in no particular order on a GPU, so two must never store to one address."""
@@ -126,6 +152,7 @@ def _interpreting(memory: _Memory) -> Iterator[None]:
     hooks = {
         "create_masked_load": memory.load,
         "create_masked_store": memory.store,
+        "create_barrier": memory.barrier,
         "cast_impl": _cast,
         "create_fp_to_fp": _cast,
         "create_dot": _dot,
@@ -138,6 +165,7 @@ def _interpreting(memory: _Memory) -> Iterator[None]:
         stack.enter_context(mock.patch.multiple(_builder, create=True, **hooks))
         stack.enter_context(mock.patch.object(JITFunction, "__call__", _call))
         stack.enter_context(mock.patch.object(common, "gdc_wait", lambda: None))  # launches never overlap here
+        stack.enter_context(mock.patch.object(interpreter.ScanOps, "generic_scan", _running_maximum))
         # _patch_lang patches the modules that a function can see: triton.language here, and its core in tl.zeros.
         for witness in _cast, tl.standard.zeros.fn:
             stack.callback(interpreter._patch_lang(witness).restore)
@@ -153,6 +181,14 @@ def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
 @functools.cache
 def _rewritten(fn: Callable[..., Any]) -> Callable[..., Any]:
     return interpreter.InterpretedFunction(fn).rewrite()
+
+
+def _running_maximum(scan: Any, operands: Any) -> list[Any]:
+    """Triton would call the combining function once for each element."""
+    if scan.combine_fn is not common.larger:
+        raise NotImplementedError("the only scans that are interpreted are sums and running maxima")
+    (x,) = operands
+    return [scan.to_tensor(np.maximum.accumulate(x.handle.data, scan.axis), x.dtype)]
 
 
 def _numbers(handle: Any) -> np.ndarray:

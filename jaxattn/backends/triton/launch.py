@@ -29,12 +29,13 @@ class Launch:
 
     kernel: Any
     grid: tuple[int, ...]
-    inputs: Mapping[str, jax.Array | None]
+    inputs: Mapping[str, jax.Array | np.ndarray | None]
     outputs: Mapping[str, jax.Array | jax.ShapeDtypeStruct | None]
     scalars: Mapping[str, np.integer]
     constants: Mapping[str, Any]
     num_warps: int
     num_stages: int = 1
+    max_registers: int | None = None  # per thread; by default ptxas chooses
 
     def __post_init__(self) -> None:
         given = [*self.inputs, *self.outputs, *self.scalars, *self.constants]

@@ -9,6 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxattn.backends.fence import fence
 from jaxattn.backends.mosaic.kernels.decode import decode
 from jaxattn.backends.mosaic.kernels.loader import load
 from jaxattn.backends.mosaic.kernels.prefill import prefill
@@ -41,10 +42,12 @@ def attention(spec: Spec, workers: int, operands: Operands, results: Results) ->
 
     @jax.custom_batching.sequential_vmap
     def launch(operands: Operands, arrays: Results) -> Results:
-        def update(refs: Results) -> None:
-            kernel(operands, refs)
+        fenced = fence(operands)
 
-        return pl.run_state(update)(arrays)
+        def update(refs: Results) -> None:
+            kernel(fenced, refs)
+
+        return fence(pl.run_state(update)(fence(arrays)))
 
     arrays = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else lax.empty(x.shape, x.dtype), results)
     return launch(operands, arrays)

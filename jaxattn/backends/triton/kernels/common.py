@@ -17,6 +17,26 @@ def wait_for_inputs(S: tl.constexpr) -> None:
 
 
 @triton.jit
+def load_row(Table: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr) -> tuple:
+    """The columns of a table's row, or rows. The compiler drops the loads of those that are not used."""
+    columns = ()
+    for column in tl.static_range(WIDTH):
+        columns += (tl.load(Table + index.to(tl.int64) * WIDTH + column),)  # type: ignore[assignment]
+    return columns
+
+
+@triton.jit
+def store_row(Table: tl.tensor, index: tl.tensor, columns: tl.tuple, mask: tl.tensor) -> None:
+    for column in tl.static_range(len(columns)):
+        tl.store(Table + index.to(tl.int64) * len(columns) + column, columns[column], mask=mask)
+
+
+@triton.jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
 def in_head(mask: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Widen a mask of rows to the columns that lie inside the head."""
     mask = mask[:, None]

@@ -3,40 +3,70 @@
 import triton
 import triton.language as tl
 
-from jaxattn.backends.triton.kernels.common import NO_MAXIMUM, in_head, store_result, wait_for_inputs
+from jaxattn.backends.schedule import Merge
+from jaxattn.backends.triton.kernels.common import NO_MAXIMUM, in_head, load_row, store_result, wait_for_inputs
 
 _FILL_ROWS = tl.constexpr(32)
 
 
 @triton.jit
 def merge_kernel(
-    Merges: tl.tensor,  # Schedule.merges
+    Merges: tl.tensor,  # Schedule.merges, of the first launch
     Partial: tl.tensor,  # [partials, tile_rows, D]
     PartialLse: tl.tensor,  # [partials, tile_rows]
+    WideMerges: tl.tensor,  # the same of the second launch, or None
+    WidePartial: tl.tensor,
+    WidePartialLse: tl.tensor,
     Sinks: tl.tensor,  # [Hq], or None
-    Owned: tl.tensor,  # [2]: the rows outside this range are padding; None if they are filled already
+    Owned: tl.tensor,  # Plan.owned
     Out: tl.tensor,  # [T, Hq, D]
     Lse: tl.tensor,  # [T, Hq], or None
     num_tokens: tl.tensor,
+    first_wide: tl.tensor,  # the first program that merges for the second launch
     S: tl.constexpr,
+    FIRST: tl.constexpr,  # each launch's PartialSpec
+    WIDE: tl.constexpr,
 ) -> None:
-    """Program `(m, r)` takes block `r` of the rows of merge `m`. Partials are added in a fixed order."""
+    """A program takes one block of the rows of one merge."""
     wait_for_inputs(S)
-    merge = Merges + tl.program_id(0) * 5  # the columns of schedule.Merge
-    kv_head, first_row, num_rows = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
-    first_partial, num_partials = tl.load(merge + 3), tl.load(merge + 4)
+    program = tl.program_id(0)
+    if program < first_wide:
+        _merge(Merges, Partial, PartialLse, Sinks, Out, Lse, program, S, FIRST)
+    elif WideMerges is not None:
+        _merge(WideMerges, WidePartial, WidePartialLse, Sinks, Out, Lse, program - first_wide, S, WIDE)
+    heads = S.kv_heads * S.group
+    _fill(Out, Lse, 0, tl.load(Owned) * heads, S)
+    _fill(Out, Lse, tl.load(Owned + 1) * heads, num_tokens * heads, S)
 
-    if (num_partials > 0) & (tl.program_id(1) * S.block_rows < num_rows):
-        rows = tl.program_id(1) * S.block_rows + tl.arange(0, S.block_rows)
-        places = rows + rows // S.slab_rows * (S.slab_size - S.slab_rows)
+
+@triton.jit
+def _merge(
+    Merges: tl.tensor,
+    Partial: tl.tensor,
+    PartialLse: tl.tensor,
+    Sinks: tl.tensor,
+    Out: tl.tensor,
+    Lse: tl.tensor,
+    program: tl.tensor,
+    S: tl.constexpr,
+    P: tl.constexpr,
+) -> None:
+    """Partials are added in a fixed order."""
+    blocks = P.tile_rows // P.block_rows
+    merge = Merge(*load_row(Merges, program // blocks, len(Merge._fields)))
+    first = program % blocks * P.block_rows
+    if first < merge.num_rows:
+        rows = first + tl.arange(0, P.block_rows)
+        valid = rows < merge.num_rows
+        places = rows + rows // P.slab_rows * (P.slab_size - P.slab_rows)
         dims = tl.arange(0, S.block_dim)[None, None, :]
-        top = tl.full([S.block_rows], NO_MAXIMUM, tl.float32)
-        total = tl.full([S.block_rows], 0, tl.float32)
-        weighted = tl.full([S.block_rows, S.block_dim], 0, tl.float32)
-        for start in range(0, num_partials, S.block_partials):
-            partials = start + tl.arange(0, S.block_partials)
-            index = (first_partial + partials).to(tl.int64)[None, :] * S.tile_rows + places[:, None]
-            present = (partials < num_partials)[None, :] & (rows < num_rows)[:, None]
+        top = tl.full([P.block_rows], NO_MAXIMUM, tl.float32)
+        total = tl.full([P.block_rows], 0, tl.float32)
+        weighted = tl.full([P.block_rows, S.block_dim], 0, tl.float32)
+        for start in range(merge.first_partial, merge.end_partial, P.block_partials):
+            partials = start + tl.arange(0, P.block_partials)
+            index = partials.to(tl.int64)[None, :] * P.tile_rows + places[:, None]
+            present = (partials < merge.end_partial)[None, :] & valid[:, None]
             lse = tl.load(PartialLse + index, mask=present, other=float("-inf"))
             mask = present[:, :, None] & (dims < S.head_dim)
             values = tl.load(Partial + index[:, :, None] * S.head_dim + dims, mask=mask, other=0.0)
@@ -44,19 +74,13 @@ def merge_kernel(
             weights, decay = tl.exp2(lse - new_top[:, None]), tl.exp2(top - new_top)
             top, total = new_top, total * decay + tl.sum(weights, 1)
             weighted = weighted * decay[:, None] + tl.sum(weights[:, :, None] * values, 1)
-        store_result(Out, Lse, Sinks, weighted, top, total, 1.0, first_row + rows, kv_head, rows < num_rows, S)
-
-    if Owned is not None:
-        heads = S.kv_heads * S.group
-        _fill(Out, Lse, 0, tl.load(Owned) * heads, S)
-        _fill(Out, Lse, tl.load(Owned + 1) * heads, num_tokens * heads, S)
+        store_result(Out, Lse, Sinks, weighted, top, total, 1.0, merge.first_row + rows, merge.kv_head, valid, S)
 
 
 @triton.jit
 def _fill(Out: tl.tensor, Lse: tl.tensor, begin: tl.tensor, end: tl.tensor, S: tl.constexpr) -> None:
     """All programs together set rows `begin` to `end` of `[T * Hq]` to the empty state."""
-    program = tl.program_id(0) + tl.program_id(1) * tl.num_programs(0)
-    for start in range(begin + program * _FILL_ROWS, end, tl.num_programs(0) * tl.num_programs(1) * _FILL_ROWS):
+    for start in range(begin + tl.program_id(0) * _FILL_ROWS, end, tl.num_programs(0) * _FILL_ROWS):
         index = start + tl.arange(0, _FILL_ROWS)
         where = Out + index.to(tl.int64)[:, None] * S.head_dim + tl.arange(0, S.block_dim)[None, :]
         tl.store(where, tl.full([_FILL_ROWS, S.block_dim], 0, Out.dtype.element_ty), mask=in_head(index < end, S))

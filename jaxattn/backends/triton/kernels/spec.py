@@ -37,14 +37,26 @@ class AttentionSpec(PoolSpec):
 
 
 @dataclasses.dataclass(frozen=True)
+class ScheduleSpec:
+    block: int  # the rows of a table that are taken at once; no job has more workers
+    capability: int
+
+
+@dataclasses.dataclass(frozen=True)
 class MergeSpec:
     kv_heads: int
     head_dim: int
     block_dim: int
     group: int
+    capability: int
+
+
+@dataclasses.dataclass(frozen=True)
+class PartialSpec:
+    """One launch's partials, and how many of them and of their rows a program of the merge takes at once."""
+
     tile_rows: int
     slab_rows: int  # a partial's rows come in runs of this many,
     slab_size: int  # which start this far apart
     block_rows: int
     block_partials: int
-    capability: int
