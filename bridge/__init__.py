@@ -1,8 +1,8 @@
 """One KV cache for JAX and Torch, and jaxattn's kernels as Torch operators."""
 
 from jaxattn import torch_common as _torch_common  # noqa: F401  (first, because it names the extra if Torch is missing)
+from jaxattn.bridge import memory as _memory
 from jaxattn.bridge import quant
-from jaxattn.bridge import streams as _streams
 from jaxattn.bridge.calls import paged_attention, varlen_attention, write_kv
 from jaxattn.bridge.dlpack import to_jax, to_torch
 from jaxattn.bridge.shared import SharedKVCache
@@ -19,4 +19,4 @@ __all__ = [
     "write_kv",
 ]
 
-_streams.leave_memory_for_torch()
+_memory.leave_memory_for_torch()

@@ -1,7 +1,7 @@
 """Memory that JAX owns and updates by donation, and that Torch reaches by its address.
 
-JAX cannot donate an array that it imported or that has a live export. A tensor built on the bare address is invisible
-to it, so donation stays in place.
+Donating an array that has a live export copies it on a CPU and raises on a GPU, and a CPU copies an import too. A
+tensor built on the bare address is invisible to JAX, so donation stays in place.
 """
 
 import ctypes
@@ -46,8 +46,7 @@ class Allocation:
         self.addresses = [array.unsafe_buffer_pointer() for array in arrays]
         if len(set(self.addresses)) < len(arrays):
             raise ValueError("the cache holds one array twice, so a write to one part would change the other")
-        if self.device.type == "cuda":  # Torch may still be using a view that has just been dropped
-            torch.cuda.synchronize(self.device)
+        streams.finish(self.device)  # Torch may still be using a view that has just been dropped
         for array in arrays:
             private.forget_host_view(array)
         try:  # Unlike an export, a donation also waits for whatever is still reading the arrays.

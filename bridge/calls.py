@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from jaxattn.bridge import operators
+from jaxattn.bridge import operators, streams
 from jaxattn.torch_common import arguments, dtypes
 from jaxattn.torch_common.arguments import KV
 
@@ -40,6 +40,7 @@ def paged_attention(
         k_scale, v_scale: Numbers or tensors, with one value or one per layer. They multiply what is stored.
         layer: Which layer to read, if `kv` has a leading layer axis.
     """
+    streams.refuse_capture(q)  # before metadata is read from a JAX array
     q = arguments.tensor("q", q, "T, Hq, D", dtypes.QUERIES)
     storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer)
     parsed = arguments.options(q, **options)
@@ -61,6 +62,7 @@ def varlen_attention(
     **options: Any,
 ) -> Any:
     """`jaxattn.varlen_attention`. `k` and `v` are `[total_keys, Hkv, D]`, and are copied if their strides demand it."""
+    streams.refuse_capture(q)  # before metadata is read from a JAX array
     q = arguments.tensor("q", q, "T, Hq, D", dtypes.QUERIES)
     k = arguments.tensor("k", k, "total_keys, Hkv, D", dtypes.FLOATS + dtypes.FP8)
     v = arguments.tensor("v", v, "total_keys, Hkv, D", dtypes.FLOATS + dtypes.FP8)
@@ -90,6 +92,7 @@ def write_kv(
     The bytes are those of `KVCache.write`, and a slot outside the pool writes nothing. See `paged_attention` for the
     other arguments.
     """
+    streams.refuse_capture(k)  # before `slots` is read from a JAX array
     storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer)
     operators.write_kv(*arguments.new_tokens(k, v, slots), *storage)
     return kv

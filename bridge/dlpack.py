@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import torch
 
-from jaxattn.bridge import private, streams
+from jaxattn.bridge import memory, private, streams
 from jaxattn.torch_common import dtypes, values
 
 # Bytes. XLA needs the first of any array, and the Mosaic GPU kernels the second.
@@ -23,15 +23,19 @@ _exports: weakref.WeakValueDictionary[tuple[int, int], torch.UntypedStorage] = w
 
 
 def to_jax(tensor: torch.Tensor) -> jax.Array:
-    """A JAX array on the memory of `tensor`, which it keeps alive. Never donate it.
+    """A JAX array on the memory of `tensor`, which it keeps alive.
 
-    On a GPU, JAX's work on it waits for what Torch's current stream holds now. Until that work is done, keep the
-    tensor and do not write to it.
+    Never donate it: on a GPU that overwrites the tensor, and on a CPU it silently makes a copy.
+
+    On a GPU, JAX's work on it waits for what Torch's current stream holds now. Until that work is done, do not write
+    to the tensor, and keep it or the array. `SharedKVCache.step` keeps its own arguments.
 
     Raises:
         TypeError: JAX would narrow the dtype, as it does int64 unless `jax_enable_x64` is set.
         ValueError: The tensor has gaps or is misaligned, so that only a copy would do.
+        RuntimeError: Torch is capturing a CUDA graph.
     """
+    streams.refuse_capture(tensor)
     array = borrow("tensor", tensor)
     _imports[id(array)] = array
     return array
@@ -40,8 +44,8 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
 def to_torch(array: jax.Array) -> torch.Tensor:
     """A Torch tensor on the memory of `array`, which it keeps alive.
 
-    On a GPU, Torch's current stream waits for the array. Do not donate the array while the tensor lives, and to write
-    from both frameworks use `SharedKVCache`.
+    On a GPU, Torch's current stream waits for the array. Do not donate the array while the tensor lives: on a GPU that
+    raises, and on a CPU it silently makes a copy. To write from both frameworks, use `SharedKVCache`.
     """
     if isinstance(array, jax.core.Tracer):
         raise TypeError("array is traced, so it has no memory yet; call to_torch outside jax.jit")
@@ -62,10 +66,9 @@ def call_jax(fn: Callable[..., Any], device: torch.device, *args: Any) -> Any:
 
     `args` are pytrees. A tensor among them is copied only if it is tiny, or if its strides, address or device demand
     it; other leaves pass as they are. Afterwards Torch may use the results and overwrite the inputs, on its current
-    stream.
+    stream. The operator must have called `streams.refuse_capture`.
     """
     target = jax_device(device)
-    streams.refuse_capture(device)
     with jax.default_device(target):  # which decides the backend
         # Until Torch's stream waits for the results, Torch must not reuse the memory of these, copies included.
         arrays = jax.tree.map(lambda x: _argument(x, device) if isinstance(x, torch.Tensor) else x, args)
@@ -115,6 +118,7 @@ def borrow(name: str, tensor: torch.Tensor) -> jax.Array:
     check_alignment(name, tensor, _ALIGNMENT[tensor.device.type])
     if tensor.is_cpu:
         return private.import_from_host(tensor, device)
+    memory.warn_if_idle(device)
     streams.release_retired()
     with torch.cuda.device(tensor.device):  # Torch exports only from the current device
         return jax.dlpack.from_dlpack(tensor.detach(), copy=False)
@@ -159,7 +163,6 @@ def jax_device(device: torch.device) -> Any:
         return found[0]
     for candidate in found:
         if candidate.local_hardware_id == device.index:
-            streams.warn_if_preallocated(candidate)
             return candidate
     raise RuntimeError(f"Torch has a tensor on {device}, but JAX sees only {found}")
 
@@ -172,7 +175,7 @@ def torch_device(name: str, array: jax.Array) -> torch.device:
         return torch.device("cpu")
     if device.platform != "gpu" or not torch.cuda.is_available():
         raise RuntimeError(f"{name} is on {device}, which Torch cannot use; for an NVIDIA GPU install its CUDA build")
-    streams.warn_if_preallocated(device)
+    memory.warn_if_idle(device)
     return torch.device("cuda", device.local_hardware_id)
 
 

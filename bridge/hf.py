@@ -10,7 +10,7 @@ import torch
 
 from jaxattn import checks
 from jaxattn.batch import Batch
-from jaxattn.bridge import calls, dlpack
+from jaxattn.bridge import calls, dlpack, streams
 from jaxattn.bridge.hf_mask import Mask, PagedOffset, read_mask
 from jaxattn.bridge.shared import SharedKVCache
 from jaxattn.cache import KVCache
@@ -59,6 +59,7 @@ class PagedCache(transformers.Cache):
         k_scale: Any = 1.0,
         v_scale: Any = 1.0,
     ) -> None:
+        streams.refuse_capture(model.device)
         self._config = config = model.config.get_text_config(decoder=True)
         self._check_implementation()
         self._max_length = checks.static_int("max_length", max_length, minimum=1)
@@ -83,6 +84,7 @@ class PagedCache(transformers.Cache):
 
     def extend(self, count: int = 1) -> Batch:
         """Give each request `count` more tokens, and return the batch with which a `shared.step` must write them."""
+        streams.refuse_capture(self.block_table)
         size, count = len(self._real), checks.static_int("count", count, minimum=1)
         real = torch.cat([self._real[:, : self.get_seq_length()], self._real.new_ones(size, count)], dim=1)
         lens = self._lengths(real)
@@ -98,6 +100,7 @@ class PagedCache(transformers.Cache):
         self._keep(self._real[:, : tokens_to_remove or None])
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        streams.refuse_capture(self.block_table)
         beam_idx = beam_idx.to(self.block_table.device)
         used = self.block_table[:, : -(-self._real.shape[1] // self._page_size)].long()
         with self.shared.torch() as kv:
@@ -199,6 +202,7 @@ def _attention(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes `[B, H, L, D]` and returns `[B, L, Hq, D]`. As in eager attention, the mask decides the window."""
+    streams.refuse_capture(query)
     for name in _UNSUPPORTED:
         if isinstance(others.get(name), torch.Tensor) or others.get(name):
             raise NotImplementedError(f'jaxattn\'s attention has no {name}; use attn_implementation="eager"')

@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from jaxattn.bridge import streams
+
 
 class PagedOffset(int):
     """A `kv_offset` which says that the model was given a `PagedCache`."""
@@ -49,6 +51,7 @@ def read_mask(
     **_: Any,
 ) -> Mask:
     """The mask function that is registered with `transformers`. Offsets count padding."""
+    streams.refuse_capture(device, attention_mask)
     start, end = int(q_offset), int(q_offset) + q_length
     refusal = None
     if use_vmap or not _is_causal(mask_function, batch_size, start, end, local_size, device):

@@ -51,6 +51,7 @@ def _attention_operator(arguments: str) -> Callable[[Callable[..., Any]], Any]:
 
 @_attention_operator(f"Tensor q, {_BATCH}, str backend, {_STORAGE.format('', '')}")
 def paged_attention(q: Tensor, starts: Tensor, lens: Tensor, table: Tensor, backend: str, *rest: Any) -> Any:
+    streams.refuse_capture(q, starts, lens, table, *rest)
     storage, options = Storage(*rest[:_NUM_STORAGE]), Options(*rest[_NUM_STORAGE:])
     data, pool = views.as_stored(storage)
     pages.check_device(storage.first.device, q=q)
@@ -75,6 +76,7 @@ def paged_attention(q: Tensor, starts: Tensor, lens: Tensor, table: Tensor, back
 def varlen_attention(
     q: Tensor, k: Tensor, v: Tensor, starts: Tensor, key_starts: Tensor, k_scale: Tensor, v_scale: Tensor, *rest: Any
 ) -> Any:
+    streams.refuse_capture(q, k, v, starts, key_starts, k_scale, v_scale, *rest)
     backend, options = rest[0], pages.checked_options(Options(*rest[1:]), q.shape[1], k.shape[1], len(starts) - 1)
     pages.check_device(k.device, q=q, v=v)
     offsets = values.int32("query_start_loc", starts), values.int32("key_start_loc", key_starts)
@@ -89,8 +91,8 @@ def varlen_attention(
     schema=f"(Tensor k, Tensor v, Tensor slots, {_STORAGE.format('(a!)', '(b!)')}) -> ()",
 )
 def write_kv(k: Tensor, v: Tensor, slots: Tensor, *storage: Any) -> None:
-    """In Torch, because JAX cannot update memory that it imported."""
-    streams.refuse_capture(k.device)
+    """In Torch, because JAX updates only by donation, which on a CPU copies memory that it imported."""
+    streams.refuse_capture(k, v, slots, *storage)
     pages.Pages.of(Storage(*storage)).write(k, v, slots)
 
 

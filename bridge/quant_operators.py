@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from jaxattn import checks, quant
-from jaxattn.bridge import dlpack
+from jaxattn.bridge import dlpack, streams
 from jaxattn.quant.common import one_of
 from jaxattn.quant.fp4 import check_row_counts
 from jaxattn.quant.layouts import SCALE_LAYOUTS, buffer_shape
@@ -38,6 +38,7 @@ def _register(fn: Callable[..., Any], types: str, fake: Callable[..., Any], resu
 
 
 def _run(fn: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    streams.refuse_capture(*arguments.values())
     tensors = {name: x.detach() for name, x in arguments.items() if isinstance(x, Tensor)}
     static = {
         name: dtypes.numpy_dtype(x) if isinstance(x, torch.dtype) else x

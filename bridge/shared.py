@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import torch as pt  # the class below has a method named `torch`
 
 from jaxattn import checks
-from jaxattn.bridge import dlpack, private, program, streams
+from jaxattn.bridge import dlpack, memory, private, program, streams
 from jaxattn.bridge.allocation import Allocation, InUseError, lent
 from jaxattn.bridge.views import ReadOnlyKVCache, jax_scales
 from jaxattn.cache import KVCache
@@ -87,8 +87,9 @@ class SharedKVCache:
             data = zeros() if storage.second is None else (zeros(), zeros())
             return KVCache(data, *jax_scales(storage, pool), layout, pool.kv_axis, pool.dtype)
 
-        caches = jax.tree.map(allocate, tensor, is_leaf=is_one)
         tensors = jax.tree.leaves(tensor)
+        streams.refuse_capture(*tensors, k_scale, v_scale)
+        caches = jax.tree.map(allocate, tensor, is_leaf=is_one)
         _check_adoptable(tensors)
         shared = cls(caches, timeout=timeout)
         old = [each.untyped_storage() for each in tensors]
@@ -109,6 +110,8 @@ class SharedKVCache:
 
         `fn` is compiled once for each shape of `args`, so pass the same function each time. If it fails while it is
         traced, returns something else, or would copy the cache, this raises and the cache is as it was.
+
+        On a GPU this returns before the step has run. Arguments from `to_jax` and `view_cache` are kept until it has.
         """
         program.check_arguments(args)
         key = fn if _is_hashable(fn) else id(fn)
@@ -128,6 +131,8 @@ class SharedKVCache:
             if checks.is_traced(pools):
                 raise TypeError("shared.step cannot be called inside jax.jit, where its write would be lost")
             allocation.arrays, self._rest = pools, rest
+            # Torch reuses freed memory without regard for JAX's stream, and XLA does not promise to hold its inputs.
+            order.keep_until_done(pools, [leaf for leaf in jax.tree.leaves(args) if dlpack.is_import(leaf)])
             try:
                 if not allocation.settle():
                     raise RuntimeError("XLA moved the cache, although it was donated")
@@ -153,6 +158,7 @@ class SharedKVCache:
             for stream in side_streams:
                 if not isinstance(stream, pt.cuda.Stream) or stream.device != allocation.device:
                     raise ValueError(f"side_streams must be CUDA streams of {allocation.device}, got {stream!r}")
+            streams.refuse_capture(*side_streams)
             used = {*side_streams, *order.current_streams()}
             if self._adopted:
                 order.after_torch(order.current_streams())
@@ -194,6 +200,7 @@ class SharedKVCache:
             raise RuntimeError(f"shared.{what}() was called inside {inside}")
         streams.refuse_capture(self._allocation.device)
         streams.release_retired()
+        memory.warn_if_idle(self._allocation.jax_device)  # any earlier step may have made JAX grow
         while not self._lock.acquire(timeout=self._timeout):
             if self._holder is holder and holder and holder[1] == "torch":
                 raise RuntimeError(
@@ -275,5 +282,7 @@ def _check_adoptable(tensors: Sequence[pt.Tensor]) -> None:
             )
         if storage in lent:
             raise ValueError("tensor already views a SharedKVCache; use that one")
+    for device in {tensor.device for tensor in tensors}:
+        streams.finish(device)  # a step may still hold an import that its caller has dropped
     if dlpack.has_import(tensors):
         raise ValueError("a result of view_cache or to_jax still views tensor, and would go stale; drop it first")

@@ -1,58 +1,56 @@
-"""What changes on a GPU: the order of the two frameworks' streams, and how they share its memory.
+"""What changes on a GPU: the order of the two frameworks' streams, and how long memory must outlive its users.
 
-Nothing here waits on the host, except `drain`. DLPack does the ordering: JAX's import makes the new array wait for
+Nothing here waits on the host, except `finish`. DLPack does the ordering: JAX's import makes the new array wait for
 Torch's current stream, and its export makes the stream that it is given wait for the array.
 """
 
 import collections
 import contextlib
-import functools
-import os
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import torch
 
-_MEMORY_SETTINGS = ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's number for the stream that Torch calls 0
 
-_user_chose_memory = any(name in os.environ for name in _MEMORY_SETTINGS)
 _unmarked: collections.deque[tuple[set[torch.cuda.Stream], object]] = collections.deque()
 _retired: collections.deque[tuple[list[torch.cuda.Event], object]] = collections.deque()
 
 
-def leave_memory_for_torch() -> None:
-    """JAX reads this when it starts, and otherwise takes 75% of each GPU at once."""
-    if not _user_chose_memory:
-        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+def refuse_capture(*places: object) -> None:
+    """Raise if Torch is capturing a CUDA graph on one of the devices, tensors or streams among `places`.
 
-
-@functools.cache
-def warn_if_preallocated(device: Any) -> None:
-    stats = device.memory_stats() or {}
-    if not _user_chose_memory and 0 < stats.get("bytes_limit", 0) <= stats.get("pool_bytes", 0) * 1.01:
-        warnings.warn(
-            f"JAX holds {stats['pool_bytes'] / 2**30:.0f} GiB of {device} that Torch cannot use. Import jaxattn.bridge "
-            "before JAX first runs, or set XLA_PYTHON_CLIENT_PREALLOCATE=false or XLA_PYTHON_CLIENT_MEM_FRACTION.",
-            RuntimeWarning,
-            stacklevel=2,
+    A public call does this first. Importing a tensor, reading a value or allocating would spoil the capture, and the
+    caller would get CUDA's error in place of this one.
+    """
+    if torch.compiler.is_dynamo_compiling():  # the operator checks when it runs
+        return
+    found = {place.device if isinstance(place, torch.Tensor) else place for place in places if _is_place(place)}
+    if any(map(is_capturing, found)):
+        raise RuntimeError(
+            "JAX runs on its own stream, so a Torch CUDA graph would replay without it; call the bridge "
+            "outside the capture. Under torch.compile, its operators are left out of CUDA graphs."
         )
 
 
-def refuse_capture(device: torch.device) -> None:
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError(
-                    "JAX runs on its own stream, so a Torch CUDA graph would replay without it; call the bridge "
-                    "outside the capture. Under torch.compile, its operators are left out of CUDA graphs."
-                )
+def _is_place(value: object) -> bool:
+    return isinstance(value, (torch.Tensor, torch.device, torch.cuda.Stream))
+
+
+def is_capturing(place: Any) -> bool:
+    """Whether a stream, or a device's current one, is being captured. Work on one GPU can spoil another's capture."""
+    is_device = isinstance(place, torch.device)
+    if (is_device and place.type != "cuda") or not torch.cuda.is_initialized():
+        return False
+    if torch.cuda.is_current_stream_capturing():
+        return True
+    with torch.cuda.device(place) if is_device else torch.cuda.stream(place):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def retire(memory: object, stream: torch.cuda.Stream) -> None:
-    """Keep `memory` until the kernels that Torch has queued are done. XLA would otherwise reuse it at once."""
+    """Keep `memory` until the kernels that Torch has queued are done. Its owner would reuse it at once."""
     _unmarked.append(({stream, torch.cuda.current_stream(stream.device)}, memory))
     release_retired()
 
@@ -71,6 +69,13 @@ def release_retired() -> None:
             if not all(event.query() for event in entry[0]):
                 _retired.appendleft(entry)
                 return
+
+
+def finish(device: torch.device) -> None:
+    """Wait on the host for all the work on `device`, and let go of what was kept for it."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        release_retired()
 
 
 class Order:
@@ -94,8 +99,7 @@ class Order:
         if self._joined is None:
             return
         for stream in streams:
-            # One step defines them all. The capsule is dropped at once, or it would forbid the next donation.
-            arrays[0].__dlpack__(stream=stream.cuda_stream or _LEGACY_DEFAULT_STREAM)
+            _wait_for(arrays[0], stream)  # one step defines them all
             stream.wait_stream(self._joined)
 
     def after_torch(self, streams: Iterable[torch.cuda.Stream]) -> None:
@@ -103,6 +107,12 @@ class Order:
             for stream in streams:
                 self._joined.wait_stream(stream)
             self._token = None
+
+    def keep_until_done(self, arrays: Sequence[Any], inputs: Sequence[object]) -> None:
+        """Keep `inputs` alive until the step that defines `arrays` has finished, without waiting for it."""
+        if self._joined is not None and inputs:
+            _wait_for(arrays[0], self._joined)
+            retire(inputs, self._joined)
 
     def token(self) -> jax.Array | None:
         """A program that takes this argument starts after all the Torch work given to `after_torch`."""
@@ -116,4 +126,9 @@ class Order:
         if self._joined is not None and torch.cuda.is_current_stream_capturing():
             retire(memory, self._joined)
         elif self._joined is not None:
-            torch.cuda.synchronize(self.device)
+            finish(self.device)
+
+
+def _wait_for(array: Any, stream: torch.cuda.Stream) -> None:
+    """Make `stream` wait for `array`. The capsule is dropped at once, or it would forbid the next donation."""
+    array.__dlpack__(stream=stream.cuda_stream or _LEGACY_DEFAULT_STREAM)

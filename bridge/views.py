@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import jax
 import torch
 
-from jaxattn.bridge import dlpack
+from jaxattn.bridge import dlpack, streams
 from jaxattn.cache import KVCache
 from jaxattn.pool import Pool, axis_names
 from jaxattn.torch_common import arguments, pages
@@ -33,12 +33,15 @@ def view_cache(
     k_scale: Any = 1.0,
     v_scale: Any = 1.0,
 ) -> KVCache:
-    """A read-only `KVCache` on the memory of a Torch tensor, or of a `(k, v)` pair. Never donate it.
+    """A read-only `KVCache` on the memory of a Torch tensor, or of a `(k, v)` pair.
+
+    Never donate it: on a GPU, JAX may then overwrite the tensor.
 
     If the tensor is a view of another layout, such as an HND shape on NHD memory, the result has the layout of the
     memory. Make a new view after each Torch write, which on a GPU is what orders the streams, and let Torch write again
     only once it has JAX's results, as from `to_torch`.
     """
+    streams.refuse_capture(*jax.tree.leaves(tensor), k_scale, v_scale)
     storage = arguments.storage(tensor, layout, kv_axis, dtype, k_scale, v_scale, None)
     tensors, pool = as_stored(storage)
     arrays = [dlpack.to_jax(each) for each in tensors]

@@ -87,3 +87,27 @@ for name in "bridge", "torch_backend":
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout.count('pip install "jaxattn[torch]"') == 2
+
+
+def add_one(array):
+    return jax.jit(lambda x: x + 1, donate_argnums=0)(array).block_until_ready()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_donating_an_import_overwrites_the_tensor_only_on_a_gpu(device):
+    tensor = torch.ones(1024, device=device)
+    assert (add_one(bridge.to_jax(tensor)) == 2).all()
+    assert (tensor == (2 if device == "cuda" else 1)).all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_donating_an_export_raises_only_on_a_gpu(device):
+    exported = jnp.ones(1024, device=jax.devices(device)[0])
+    tensor = bridge.to_torch(exported)
+    if device == "cuda":
+        with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="buffer with external reference"):
+            add_one(exported)
+        assert (exported == 1).all()
+    else:
+        assert (add_one(exported) == 2).all()
+    assert (tensor == 1).all()

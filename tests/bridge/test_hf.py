@@ -4,6 +4,7 @@ import transformers
 
 from examples import hand_over
 from jaxattn.bridge.hf import PagedCache
+from tests.bridge.capture import refused_first
 from tests.models.tiny import SIZES
 
 MODELS = {
@@ -134,3 +135,19 @@ def test_hand_over_on_a_real_model():
 
     model.set_attn_implementation("eager")
     assert torch.equal(got, model.generate(**inputs, max_new_tokens=13, do_sample=False, eos_token_id=None))
+
+
+def test_a_capture_is_refused_first():
+    model = tiny("mistral", "jaxattn")
+    cache, beams = PagedCache(model, batch_size=2, max_length=12), torch.tensor([1, 0])
+    heads = torch.zeros(2, 2, 1, 16)
+    for call in (
+        lambda: PagedCache(model, batch_size=2, max_length=12),
+        cache.extend,
+        lambda: cache.reorder_cache(beams),
+        lambda: transformers.AttentionMaskInterface()["jaxattn"](2, 1, 1, 0, 0, torch.ones_like, device=model.device),
+        lambda: transformers.AttentionInterface()["jaxattn"](model, heads, heads, heads, None),
+    ):
+        with refused_first():
+            call()
+    assert cache.get_seq_length() == 0

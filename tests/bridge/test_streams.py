@@ -136,9 +136,63 @@ def test_jax_does_not_reuse_memory_that_torch_has_yet_to_read(stream):
             assert_all(copy, value)
 
 
-def test_a_cuda_graph_capture_is_refused():
-    shared, x = new_shared(), torch.zeros(1, device="cuda")
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        x += 1
-        with pytest.raises(RuntimeError, match="outside the capture"):
-            shared.step(read)
+def test_torch_does_not_reuse_memory_that_a_step_has_yet_to_read(stream):
+    def pick_late(cache, values, index):
+        return cache, values[late(index).astype(jnp.int32)]
+
+    shared = new_shared()
+    with torch.cuda.stream(stream):
+        for value in ROUNDS:
+            out = shared.step(pick_late, bridge.to_jax(torch.full((2**20,), value, device="cuda")), value)
+            others = [torch.full((2**20,), -1.0, device="cuda") for _ in range(8)]
+            assert_all(out, value)
+            del others
+
+
+def test_a_tensor_can_be_adopted_after_a_step_has_viewed_it():
+    kv = torch.ones(SHAPE, dtype=torch.bfloat16, device="cuda")
+    shared = new_shared()
+    out = shared.step(lambda cache, other: (cache, attend(other)), bridge.view_cache(kv))
+    assert_all(bridge.SharedKVCache.adopt(kv).step(read), 1)
+    assert_all(out, 1)
+
+
+def test_a_cuda_graph_capture_is_refused_and_goes_on():
+    shared, cache, array = new_shared(), ja.KVCache.zeros(2, 16, 2, 64), jnp.ones(4).block_until_ready()
+    kv = torch.zeros(SHAPE, dtype=torch.bfloat16, device="cuda")
+    x, matrix, count = kv.new_ones(1, 2, 64), kv.new_ones(128, 64), torch.zeros(1, device="cuda")
+    starts, lens, table = (torch.tensor(each, device="cuda") for each in ([0, 1], [1], [[1]]))  # int64 is read
+    calls = [
+        lambda: shared.step(read),
+        lambda: shared.torch().__enter__(),
+        shared.keywords,
+        lambda: bridge.SharedKVCache(cache),
+        lambda: bridge.SharedKVCache.adopt(kv),
+        lambda: bridge.to_jax(x),
+        lambda: bridge.to_torch(array),
+        lambda: bridge.view_cache(kv),
+        lambda: bridge.paged_attention(x, kv, starts, lens, table),
+        lambda: bridge.varlen_attention(x, x, x, starts, starts),
+        lambda: bridge.write_kv(kv, x, x, lens),
+        lambda: bridge.quant.nvfp4_quantize(matrix, 1.0),
+    ]
+    jax.block_until_ready(cache)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            with pytest.raises(RuntimeError, match="outside the capture"):
+                call()
+            count += 1
+    graph.replay()
+    assert count.item() == len(calls)
+
+
+def test_a_side_stream_that_is_being_captured_is_refused():
+    shared, side, count = new_shared(), torch.cuda.Stream(), torch.zeros(1, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        count += 1
+        with torch.cuda.stream(torch.cuda.default_stream()), pytest.raises(RuntimeError, match="outside the capture"):
+            shared.torch(side).__enter__()
+    graph.replay()
+    assert count.item() == 1
