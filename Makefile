@@ -8,6 +8,13 @@ comma := ,
 # Most of a small test's time is LLVM optimising a program that runs once. test-model and test-floor leave that on.
 QUICK := XLA_FLAGS=--xla_backend_optimization_level=0
 
+# `make test-gpu` runs in GPU_VENV, under the launcher GPU_RUNNER if there is one. GPU_TESTS holds options for pytest.
+GPU_VENV ?= $(VENV)
+GPU_RUNNER ?=
+GPU_TESTS ?=
+GPU_FILES := tests/test_conformance.py tests/test_transformations.py tests/test_attention.py tests/test_cascade.py \
+	tests/test_tree.py tests/quant/test_products.py tests/backends/test_schedule.py tests/backends/test_platforms.py
+
 # Trust the system's certificates, as pip does.
 export UV_SYSTEM_CERTS ?= 1
 
@@ -15,7 +22,7 @@ export UV_SYSTEM_CERTS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
 
-.PHONY: setup demo test test-model test-mosaic test-gpu-code lint test-floor test-install dry-run bench peer clean
+.PHONY: setup demo test test-model test-mosaic test-gpu-code test-gpu lint test-floor test-install dry-run bench peer clean
 
 setup: $(VENV)/.flashinfer
 
@@ -34,6 +41,9 @@ test-mosaic: $(VENV)/.flashinfer
 
 test-gpu-code: $(VENV)/.flashinfer
 	$(VENV)/bin/python $(PYTEST) -m machine_code
+
+test-gpu: $(GPU_VENV)/.all
+	$(GPU_RUNNER) $(GPU_VENV)/bin/python $(PYTEST) --backends gpu -m on_gpu $(GPU_FILES) $(GPU_TESTS)
 
 lint: $(VENV)/.flashinfer
 	$(VENV)/bin/ruff check .
@@ -77,7 +87,8 @@ $(VENV)/.flashinfer: $(VENV)/.all requirements/flashinfer.txt
 	$(UV) pip install -q -p $(VENV) --no-deps -r requirements/flashinfer.txt
 	touch $@
 
-$(FLOOR)/.all: pyproject.toml requirements/floor.txt | $(UV)
+$(FLOOR)/.all: pyproject.toml requirements/floor.txt requirements/flashinfer-floor.txt | $(UV)
 	test -d $(FLOOR) || $(UV) venv -q -p $(VENV)/bin/python $(FLOOR)
-	$(UV) pip install -q -p $(FLOOR) -c requirements/floor.txt -e ".[cuda,torch]" hypothesis pytest pytest-xdist
+	$(UV) pip install -q -p $(FLOOR) -c requirements/floor.txt -e ".[cuda,torch,models]" flatbuffers hypothesis pytest pytest-xdist
+	$(UV) pip install -q -p $(FLOOR) --no-deps -r requirements/flashinfer-floor.txt
 	touch $@

@@ -9,10 +9,12 @@ import torch
 from jaxattn.bridge import dlpack, streams
 from jaxattn.cache import KVCache
 from jaxattn.pool import Pool, axis_names
+from jaxattn.serialisation import exportable
 from jaxattn.torch_common import arguments, pages
 from jaxattn.torch_common.arguments import Storage
 
 
+@exportable
 @jax.tree_util.register_pytree_with_keys_class
 class ReadOnlyKVCache(KVCache):
     """JAX would write to a copy, which Torch would never see."""

@@ -12,6 +12,7 @@ import numpy as np
 from jaxattn import checks, placement
 from jaxattn.checks import Indices
 from jaxattn.ragged import first_above, offsets
+from jaxattn.serialisation import exportable
 
 if TYPE_CHECKING:
     from jaxattn.cache import KVCache
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _FIELDS = ("query_start_loc", "seq_lens", "block_table")
 
 
+@exportable
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
 class Batch:

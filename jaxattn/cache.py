@@ -16,12 +16,14 @@ from jaxattn.backends.problem import Pages
 from jaxattn.checks import Floats, Indices
 from jaxattn.pool import CACHE_DTYPES, FLOAT_DTYPES, Pool, PoolData, halves
 from jaxattn.quant import fp8
+from jaxattn.serialisation import exportable
 from jaxattn.sharding import CacheSharding
 
 _LEAVES = ("data", "k_scale", "v_scale")
 _STATIC = ("layout", "kv_axis", "dtype", "sharding")
 
 
+@exportable
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class KVCache:

@@ -33,7 +33,7 @@ def count_up_to(ends: jax.Array, places: jax.Array) -> jax.Array:
 
 
 def first_above(ends: jax.Array, places: jax.Array) -> jax.Array:
-    """For each of `places`, the index of the first of `ends` that is larger, or `ends.size`. They need not be sorted."""
+    """For each of `places`, the index of the first larger one of `ends`, or `ends.size`. They may be unsorted."""
 
     def compare_all() -> jax.Array:
         index = jnp.arange(ends.size, dtype=jnp.int32)

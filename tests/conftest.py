@@ -10,14 +10,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+GPU_BACKENDS = ("triton", "mosaic")
+
+
 def pytest_addoption(parser):
     parser.addoption(
-        "--backends", default="xla,triton-interpret,mosaic-interpret", help="what the `backend` fixture runs through"
+        "--backends",
+        default="xla,triton-interpret,mosaic-interpret",
+        help="what the `backend` fixture runs through; `gpu` stands for those that this machine's GPU can run",
     )
 
 
 def pytest_configure(config):
-    if not {"triton", "mosaic"} & set(config.getoption("backends").split(",")):
+    if {"gpu", *GPU_BACKENDS} & set(config.getoption("backends").split(",")):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several workers share the GPU
+    else:
         os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=8 {os.environ.get('XLA_FLAGS', '')}"
     for name in "JAXATTN_BACKEND", "JAXATTN_CHECK":
@@ -26,9 +33,30 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        names = metafunc.config.getoption("backends").split(",")
-        marked = [pytest.param(name, marks=[pytest.mark.mosaic] * (name == "mosaic-interpret")) for name in names]
-        metafunc.parametrize("backend", marked)
+        marks = {"mosaic-interpret": pytest.mark.mosaic, **dict.fromkeys(GPU_BACKENDS, pytest.mark.on_gpu)}
+        names = chosen_backends(metafunc.config)
+        metafunc.parametrize("backend", [pytest.param(name, marks=marks.get(name, ())) for name in names])
+
+
+def chosen_backends(config):
+    if config.getoption("backends") != "gpu":
+        return config.getoption("backends").split(",")
+    from jaxattn.backends.selection import refusal
+    from jaxattn.backends.target import current_target
+
+    if reason := refusal("triton", current_target()):
+        raise pytest.UsageError(f"--backends gpu cannot run Triton: {reason}")
+    return [name for name in GPU_BACKENDS if not refusal(name, current_target())]
+
+
+@pytest.fixture
+def gpu():
+    """JAX's default device, for a test that needs it to be a GPU but has no use for Torch."""
+    import jax
+
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs JAX on an NVIDIA GPU: run `make test-gpu`")
+    return jax.devices()[0]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn import checks, placement
-from jaxattn.backends import sharded, verdicts, xla
+from jaxattn.backends import platforms, sharded, verdicts, xla
+from jaxattn.backends.portable import PortableBackend
 from jaxattn.backends.problem import Pages, Problem
 from jaxattn.backends.selection import Choice, choose
 from jaxattn.backends.target import Target, current_target
@@ -38,6 +39,21 @@ def kernels(name: str, target: Target) -> Any:
     return kind(target.gpu, tuned=tuple((launch, module.Tile(**fields)) for launch, fields in winners.items()))
 
 
+def _kernels_for(choice: Choice, pages: Pages) -> Any:
+    """None for XLA. A sharded cache's mesh says where it is; any other may turn out to be on the host."""
+    if choice.require() == "xla":
+        return None
+    chosen = kernels(choice.name, choice.target)
+    return chosen if choice.named_by or pages.sharding else PortableBackend(chosen)
+
+
+def _watched(choice: Choice, x: jax.Array) -> jax.Array:
+    """`x` is an input of the call."""
+    if choice.named_by is None and choice.target.platform == "gpu":
+        return x
+    return platforms.watched(x, choice.name if choice.named_by else None, choice.target.name)
+
+
 def explain(backend: str, problem: Problem) -> str:
     return _choose(backend, problem.pages, problem).describe()
 
@@ -45,7 +61,8 @@ def explain(backend: str, problem: Problem) -> str:
 def attend(backend: str, problem: Problem) -> Any:
     """`out`, or `(out, lse)`."""
     choice = _choose(backend, problem.pages, problem)
-    chosen = None if choice.require() == "xla" else kernels(choice.name, choice.target)
+    chosen = _kernels_for(choice, problem.pages)
+    problem = dataclasses.replace(problem, q=_watched(choice, problem.q))
     if problem.pages.sharding and problem.q.size and problem.lengths.num_requests:
         out, lse = checks.forward_only("jaxattn's attention", functools.partial(_attend_sharded, chosen), problem)
     else:
@@ -69,7 +86,7 @@ def _attend_sharded(chosen: Any, problem: Problem) -> tuple[jax.Array, jax.Array
 
 def write(backend: str, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
     choice = _choose(backend, pages)
-    chosen = xla if choice.require() == "xla" else kernels(choice.name, choice.target)
+    chosen, k = _kernels_for(choice, pages) or xla, _watched(choice, k)
     if not slots.size or not pages.pool.num_slots:
         return pages.data
     run = functools.partial(_write_sharded, chosen) if pages.sharding else chosen.write

@@ -83,7 +83,18 @@ class Choice:
             raise NotImplementedError(f"{self.named_by} asks for {self.name!r}, which cannot run: {reason}")
         if self.named_by is None and self.name == "xla" and self.target.platform == "gpu":
             _warn_once(f"jaxattn is using its slow XLA backend on a GPU, not Triton: {self._why_not('triton')}")
+        if self.named_by is None and self.problem and self._passed_over_mosaic():
+            _warn_once(
+                f"jaxattn is not using its faster Mosaic kernels, which have not been checked on {self.target.name}; "
+                "run `jaxattn tune` once to check them and turn them on"
+            )
         return self.name
+
+    def _passed_over_mosaic(self) -> bool:
+        """Whether it could run this call, and lacks only its check."""
+        if self.name == "mosaic" or refusal("mosaic", self.target, self.problem):
+            return False
+        return "mosaic" not in verdicts.load(self.target).verdicts
 
     def describe(self) -> str:
         reason = refusal(self.name, self.target, self.problem)

@@ -19,6 +19,7 @@ from jaxattn.compat.common import distance, only_defaults, output_dtype, parse_d
 from jaxattn.options import static_field
 from jaxattn.pool import axis_names
 from jaxattn.quant import fp8
+from jaxattn.serialisation import exportable
 
 # What the decode wrapper's `plan` takes by position, after `page_size`.
 _DECODE_POSITIONAL = (
@@ -27,6 +28,7 @@ _DECODE_POSITIONAL = (
 )
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Plan:
@@ -125,6 +127,7 @@ class _Wrapper:
         )
 
 
+@exportable
 class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
     """The workspace is not used. Of the CUDA-graph buffers, only the length of the indices' is: it fixes the shapes."""
 
@@ -236,6 +239,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
         )
 
 
+@exportable
 class BatchDecodeWithPagedKVCacheWrapper(_Wrapper):
     """Tensor cores are used whatever `use_tensor_cores` says. The buffers are treated as in the prefill wrapper."""
 
@@ -345,6 +349,7 @@ class BatchDecodeWithPagedKVCacheWrapper(_Wrapper):
         )
 
 
+@exportable
 class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWrapper):
     """Every plan has the same shapes, so one compilation serves them all."""
 

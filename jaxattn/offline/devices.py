@@ -50,7 +50,7 @@ def describe_gpus(count: int, arch: str = "sm_90") -> list[Any]:
 def _devices(card: Card, count: int) -> list[Any]:
     major, minor = divmod(card.gpu.capability, 10)
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
-    # XLA forms command buffers only if it is told the versions of the driver and the runtime.
+    # XLA forms command buffers only if it is told the versions of the driver, the runtime and the toolkit.
     config = f"""
         platform_name: "CUDA"
         device_description_str: "{card.name}"
@@ -60,6 +60,7 @@ def _devices(card: Card, count: int) -> list[Any]:
             cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
             driver_version: "13.0.0"
             runtime_version: "13.0.0"
+            compile_time_toolkit_version: "13.0.0"
             core_count: {card.gpu.num_sms}
             fpus_per_core: 128
             clock_rate_ghz: {card.clock_ghz}

@@ -17,6 +17,9 @@ from jaxattn.offline import mosaic
 from jaxattn.offline.devices import card, describe_gpu
 from jaxattn.offline.machine_code import KernelReport, assemble
 
+# The thunks that only hold or order others.
+_NOT_LAUNCHES = ("CommandBuffer", "Sequential", "While", "Conditional", "AsyncStart", "AsyncDone", "DynamicSliceFusion")
+
 
 @dataclasses.dataclass(frozen=True)
 class Report:
@@ -28,6 +31,7 @@ class Report:
         aliased_bytes: Donated arguments that are updated in place.
         uncaptured: The kinds of the operations that XLA left outside command buffers (CUDA graphs).
         hlo: The optimised program.
+        launches: How many kernels and copies it holds, XLA's own included. Those in a loop count once.
     """
 
     device: str
@@ -36,11 +40,13 @@ class Report:
     aliased_bytes: int
     uncaptured: tuple[str, ...]
     hlo: str = dataclasses.field(repr=False)
+    launches: int = 0
 
     def __str__(self) -> str:
         capture = f"outside CUDA graphs: {', '.join(self.uncaptured)}" if self.uncaptured else "all in CUDA graphs"
         lines = [
             f"{self.device}: {self.temp_bytes:,} temporary bytes, {self.aliased_bytes:,} updated in place, {capture}",
+            f"  {self.launches} launches",
             f"  {'kernel':18}warps  registers  spilled  shared bytes  instructions  tensor core  16-byte loads",
         ]
         for kernel in self.kernels:
@@ -72,14 +78,14 @@ def report(
         with mosaic.capture(lowered.compiler_ir()) as mosaic_kernels:
             compiled = lowered.compile({**(compiler_options or {}), "xla_dump_to": dump})
         # XLA writes a second list, with a longer name, if it forms any command buffer.
-        thunks = max(Path(dump).glob("*.thunk_sequence*.txt"), key=lambda path: len(path.name)).read_text()
+        thunks = _thunks(max(Path(dump).glob("*.thunk_sequence*.txt"), key=lambda path: len(path.name)).read_text())
     hlo, memory = compiled.as_text(), compiled.memory_analysis()
     assert hlo is not None and memory is not None
     labels = dict.fromkeys(re.findall(r"\w+_kernel_[0-9a-f]{8}", hlo))
     kernels = (*map(_assemble, labels), *mosaic_kernels)
-    return Report(
-        device.device_kind, kernels, memory.temp_size_in_bytes, memory.alias_size_in_bytes, _uncaptured(thunks), hlo
-    )
+    sizes = memory.temp_size_in_bytes, memory.alias_size_in_bytes
+    launches = sum(kind not in _NOT_LAUNCHES for _, kind in thunks)
+    return Report(device.device_kind, kernels, *sizes, _uncaptured(thunks), hlo, launches)
 
 
 def _place(args: Any, arch: str) -> tuple[Any, Any]:
@@ -107,16 +113,24 @@ def _place(args: Any, arch: str) -> tuple[Any, Any]:
     return device, jax.tree.map(place, args, is_leaf=is_cache)
 
 
-def _uncaptured(dump: str) -> tuple[str, ...]:
+def _thunks(dump: str) -> list[tuple[int, str]]:
     """XLA lists its run-time operations, or thunks, one to a line, and indents those inside another."""
     thunks = re.findall(r"^([ \t]*)\d+: k(\w+)", dump, re.MULTILINE)
     if dump.strip() and not thunks:
         raise RuntimeError(f"XLA's list of thunks has a new format:\n{dump[:200]}")
+    return [(len(indent), kind) for indent, kind in thunks]
+
+
+def _uncaptured(thunks: list[tuple[int, str]]) -> tuple[str, ...]:
     kinds, captured_below = [], math.inf
     for indent, kind in thunks:
-        if len(indent) <= captured_below:
-            captured_below = len(indent) if kind == "CommandBuffer" else math.inf
-            kinds += [kind] * (kind != "CommandBuffer")
+        if indent > captured_below:
+            continue
+        if kind == "CommandBuffer":
+            captured_below = indent
+        else:
+            captured_below = math.inf
+            kinds.append(kind)
     return tuple(dict.fromkeys(kinds))
 
 

@@ -100,6 +100,7 @@ def _quantize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @compiled
+@routes.portable
 def _multiply(
     x: jax.Array,
     weight: jax.Array,

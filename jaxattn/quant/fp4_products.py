@@ -105,6 +105,7 @@ def _xla_fuses(gpu: "Gpu") -> bool:
 
 
 @compiled
+@routes.portable
 def _multiply(
     a: jax.Array,
     b: jax.Array,

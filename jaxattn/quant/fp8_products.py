@@ -28,8 +28,8 @@ def bmm_fp8(
     same_size("B", B, 1, "A", A, 2)
     scales = multiplier("A_scale", A_scale), multiplier("B_scale", B_scale)
     dtype = checks.dtype_among("dtype", dtype, FLOATS)
-    one_of("backend", backend, _BACKENDS)
-    return _multiply(A, B, *scales, None, dtype=dtype, route=routes.choose("xla", B))
+    route = routes.choose(one_of("backend", backend, _BACKENDS), B, xla_suffices=lambda gpu: True)
+    return _multiply(A, B, *scales, None, dtype=dtype, route=route)
 
 
 def scaled_fp8_mm(
@@ -48,10 +48,11 @@ def scaled_fp8_mm(
     if bias is not None:
         bias = checks.tensor("bias", bias, "n", FLOATS)
         same_size("bias", bias, 0, "b", b, 1)
-    return _multiply(a, b, *scales, bias, dtype=dtype, route=routes.choose("xla", b))
+    return _multiply(a, b, *scales, bias, dtype=dtype, route=routes.choose("auto", b, xla_suffices=lambda gpu: True))
 
 
 @compiled
+@routes.portable
 def _multiply(
     a: jax.Array,
     b: jax.Array,

@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxattn import checks
 from jaxattn.ragged import owners
+from jaxattn.serialisation import exportable
 
 __all__ = [
     "InputBatch",
@@ -31,6 +32,7 @@ __all__ = [
 Array = jax.Array
 
 
+@exportable
 @jax.tree_util.register_pytree_node_class
 class InputBuffers:
     """Zeroed arrays for the largest step. Assign what the functions return to their attributes."""

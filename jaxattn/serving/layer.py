@@ -17,6 +17,7 @@ from jaxattn.descale import Descales, per_row
 from jaxattn.options import QUERY_DTYPES
 from jaxattn.pool import FLOAT_DTYPES
 from jaxattn.quant import fp8
+from jaxattn.serialisation import exportable
 from jaxattn.serving.step import Step
 
 Kind = Literal["decoder", "encoder", "encoder_only", "cross"]
@@ -26,6 +27,7 @@ def _static(default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Attention:

@@ -12,11 +12,13 @@ from jaxattn import checks
 from jaxattn.batch import Batch
 from jaxattn.checks import Indices
 from jaxattn.ragged import offsets
+from jaxattn.serialisation import exportable
 from jaxattn.serving.buckets import Bucket, Buckets
 
 type Placeholders = Mapping[str, Sequence[Sequence[tuple[int, int]]]]
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Encoder:
@@ -32,6 +34,7 @@ class Encoder:
     slots: jax.Array
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Step:
@@ -197,6 +200,7 @@ class Step:
         )
 
 
+@exportable
 class Parts(NamedTuple):
     """A mixed step in two. An empty part is None, and the decode part's offsets start at 0."""
 

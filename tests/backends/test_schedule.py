@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from jaxattn import offline
 from jaxattn.backends.problem import Lengths
 from jaxattn.backends.schedule import Job, Merge, Piece
-from jaxattn.backends.target import Gpu
+from jaxattn.backends.target import Gpu, current_target
+from jaxattn.backends.triton.backend import TritonBackend
 from jaxattn.offline.replay import plan_on_host, worker_loads
-from jaxattn.offline.workloads import GPU_WORKLOADS
+from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
 from jaxattn.options import Window
 
 REQUESTS, TOKENS = 24, 3000
@@ -28,15 +29,25 @@ JOBS = {
 }
 
 
-def check_schedule(job, pairs, max_keys):
-    query_lens, key_lens = np.array(pairs + [(0, 0)] * (REQUESTS - len(pairs))).T
-    starts = np.cumsum([0, *query_lens])
-    lengths = Lengths(jnp.array(starts), jnp.array(key_lens), None, TOKENS, max_keys)
-    (schedule,) = plan_on_host(Gpu(90, 132), [job], lengths).schedules
+def lengths_of(pairs, max_keys, requests=REQUESTS, tokens=TOKENS):
+    query_lens, key_lens = np.array(pairs + [(0, 0)] * (requests - len(pairs)), np.int32).T
+    return Lengths(np.cumsum([0, *query_lens], dtype=np.int32), key_lens, None, tokens, max_keys)
+
+
+def plan_of(jobs, lengths):
+    """Under `make test-gpu` it is the compiled kernel's."""
+    if gpu := current_target().gpu:
+        return jax.device_get(TritonBackend(gpu).schedule(jobs, lengths))
+    return plan_on_host(Gpu(90, 132), jobs, lengths)
+
+
+def check_schedule(job, lengths, schedule=None):
+    starts, query_lens, key_lens = (np.asarray(x, np.int64) for x in lengths.spans())
+    schedule = schedule or plan_of([job], lengths).schedules[0]
     assert (np.diff(schedule.worker_starts) >= 0).all() and schedule.worker_starts[-1] <= len(schedule.pieces)
 
     want = {}
-    for request, (start, query_len, key_len) in enumerate(zip(starts, query_lens, key_lens, strict=False)):
+    for request, (start, query_len, key_len) in enumerate(zip(starts, query_lens, key_lens, strict=True)):
         rows = query_len * job.group
         for row in range(0, rows * (job.min_rows <= rows <= job.max_rows), job.tile_rows):
             count = min(job.tile_rows, rows - row)
@@ -65,6 +76,7 @@ def check_schedule(job, pairs, max_keys):
     return worker_loads(schedule, job)
 
 
+@pytest.mark.on_gpu
 @pytest.mark.parametrize("name", JOBS)
 @settings(max_examples=60)
 @given(
@@ -74,20 +86,57 @@ def check_schedule(job, pairs, max_keys):
     )
 )
 def test_every_key_of_every_tile_is_covered_once_and_evenly(name, pairs):
-    loads = check_schedule(JOBS[name], pairs, 60000)
+    loads = check_schedule(JOBS[name], lengths_of(pairs, 60000))
     if not JOBS[name].batch_invariant:
         assert loads.max() <= max(loads.mean(), 4) * 1.04 + 3
 
 
+@pytest.mark.on_gpu
 @pytest.mark.parametrize("name", JOBS)
 def test_costs_do_not_overflow_at_the_longest_contexts(name):
-    check_schedule(JOBS[name], [(1, 2**31 - 1)] * 20 + [(2900, 2**31 - 1)], 2**31 - 1)
+    check_schedule(JOBS[name], lengths_of([(1, 2**31 - 1)] * 20 + [(2900, 2**31 - 1)], 2**31 - 1))
 
 
-@pytest.mark.parametrize("name", GPU_WORKLOADS)
+@pytest.mark.floor
+@pytest.mark.on_gpu
+@pytest.mark.parametrize("narrow", ["narrow", "invariant"])
+def test_one_launch_schedules_both_tiles_for_8192_requests(narrow):
+    rng = np.random.default_rng(0)
+    query_lens = np.where(rng.random(8192) < 0.01, rng.integers(0, 300, 8192), 1)
+    pairs = list(zip(query_lens, query_lens + rng.integers(0, 1500, 8192), strict=True))
+    jobs, lengths = [JOBS[narrow], WIDE], lengths_of(pairs, 2000, 8192, 30_000)
+    plan = plan_of(jobs, lengths)
+    assert plan.owned.tolist() == [0, query_lens.sum()]
+    for job, schedule in zip(jobs, plan.schedules, strict=True):
+        loads = check_schedule(job, lengths, schedule)
+        assert loads.max() <= 1.10 * loads.mean()
+
+
+@pytest.mark.on_gpu
+@pytest.mark.parametrize("wild", [-(2**31), -1, 0, 2000, 2**31 - 1])
+def test_bad_lengths_are_read_as_the_xla_backend_reads_them(wild):
+    """Among more requests than the kernel takes at once."""
+    lengths = lengths_of([(2, 70)] * 1100, 1000, 1100)
+    lengths.query_start_loc[[0, 511, 700]] = 5, wild, 3
+    lengths.seq_lens[[1, 512]] = wild
+    plan = plan_of([NARROW, WIDE], lengths)
+    starts, query_lens, _ = lengths.spans()
+    assert plan.owned.tolist() == [5, starts[-1] + query_lens[-1]]
+    for job, schedule in zip([NARROW, WIDE], plan.schedules, strict=True):
+        check_schedule(job, lengths, schedule)
+
+
+WORKLOADS = GPU_WORKLOADS | {
+    "8192 decodes": Workload(((8192, 1, 512),)),
+    "8192 skewed": Workload(((4000, 1, 17), (1, 1, 32768), (4191, 1, 256))),
+    "8192 mixed": Workload(((1, 2048, 2048), (8191, 1, 512))),
+}
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
 @pytest.mark.parametrize("kernels", ["triton", "mosaic"])
 def test_no_sm_of_an_h100_has_a_tenth_more_than_the_mean(name, kernels):
-    workload = GPU_WORKLOADS[name]
+    workload = WORKLOADS[name]
     assert 1 <= offline.balance(*workload.shapes(), backend=kernels, **workload.options) <= 1.10
 
 

@@ -1,11 +1,12 @@
 import importlib.util
+import warnings
 
 import jax
 import pytest
 
 import jaxattn as ja
 from jaxattn import offline
-from jaxattn.backends import selection
+from jaxattn.backends import selection, verdicts
 from jaxattn.backends.target import Gpu, Target
 from tests.cases import Case
 
@@ -48,6 +49,28 @@ def test_a_named_backend_that_cannot_run_gives_the_remedy():
     with pytest.raises(NotImplementedError, match="needs an NVIDIA GPU"):
         CASE.cache().write(CASE.q[:, :2], CASE.q[:, :2], [0], backend="triton")
     assert explain(backend="triton").startswith("backend: none")
+
+
+def warnings_on(arch, case, backend="auto"):
+    arguments = case.q, case.cache(), case.batch()
+    problem, described = ja.attention.paged_problem(*arguments), offline.devices.card(arch)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        selection.choose(backend, Target("gpu", described.name, described.gpu), problem).require()
+    return [str(warning.message) for warning in caught]
+
+
+def test_a_hopper_gpu_is_told_once_that_tuning_turns_mosaic_on(monkeypatch):
+    selection._warn_once.cache_clear()
+    suited = Case([(1, 9)])
+    assert (
+        not warnings_on("sm_80", suited) + warnings_on("sm_90", CASE) + warnings_on("sm_90", suited, backend="triton")
+    )
+    for verdict in verdicts.PASSED, verdicts.WRONG:
+        with monkeypatch.context() as patch:
+            patch.setattr(verdicts, "load", lambda _, verdict=verdict: verdicts.Findings({"mosaic": verdict}, {}))
+            assert not warnings_on("sm_90", suited)
+    (message,) = warnings_on("sm_90", suited) + warnings_on("sm_90", suited)
+    assert "faster Mosaic kernels" in message and "run `jaxattn tune`" in message
 
 
 @pytest.mark.parametrize(("capability", "reason"), [(75, "compute capability 8.0"), (90, "Triton is not installed")])

@@ -18,9 +18,9 @@ F16, F32 = np.float16, np.float32
 
 @pytest.fixture
 def route(request):
-    """XLA, or the interpreted kernel as it is compiled for a GPU of this capability."""
-    if request.param == "xla":
-        yield "xla"
+    """XLA, or the interpreted kernel as it is compiled for a GPU of this capability. A GPU runs its own kernel."""
+    if request.param == "xla" or jax.default_backend() == "gpu":
+        yield "xla" if request.param == "xla" else "triton"
         return
     with mock.patch.object(launches, "INTERPRETED", Gpu(request.param, 8)):
         yield "triton-interpret"
@@ -34,6 +34,7 @@ def fp4_operand(rows, k, block=16, layout="128x4"):
     return codes, formats.swizzle(scales, layout, fill=0xFF), decode(codes, scales, block)
 
 
+@pytest.mark.on_gpu
 @pytest.mark.parametrize(("left", "right", "dtype"), [(E4M3, E4M3, BF16), (E5M2, E4M3, F16), (E5M2, E5M2, F32)])
 def test_bmm_fp8(left, right, dtype):
     a, b = normal(3, 5, 200, dtype=left), normal(3, 33, 200, dtype=right)
@@ -41,11 +42,13 @@ def test_bmm_fp8(left, right, dtype):
     assert_product(got, f64(a) * 0.3, f64(b) * 0.011, dtype)
 
 
+@pytest.mark.on_gpu
 def test_sums_that_overflow_float16_are_scaled_first():
     a = np.full((1, 2, 64), 448, E4M3)
     np.testing.assert_array_equal(quant.bmm_fp8(a, a.mT, 1 / 448, 1 / 448, F16), np.full((1, 2, 2), 64))
 
 
+@pytest.mark.on_gpu
 def test_the_bias_is_added_after_rounding():
     a, b, bias = normal(7, 48, dtype=E4M3), normal(40, 48, dtype=E4M3), normal(40) * BF16(8)
     plain = quant.scaled_fp8_mm(a, b.T, 0.3, 0.7, BF16)
@@ -68,6 +71,7 @@ def test_the_expressions_that_gpus_compile_give_the_same_products():
 
 
 @pytest.mark.floor
+@pytest.mark.on_gpu
 @pytest.mark.parametrize(
     ("route", "m", "n", "k", "block", "layout", "dtype"),
     [
@@ -87,6 +91,7 @@ def test_mm_fp4(route, m, n, k, block, layout, dtype):
     assert_product(got, a_values * 0.003, b_values, dtype)
 
 
+@pytest.mark.on_gpu
 @pytest.mark.parametrize(
     ("kernel", "m", "layout"), [("cutlass", 32, "128x4"), ("trtllm", 32, "8x4"), ("trtllm", 33, "128x4")]
 )
@@ -99,6 +104,7 @@ def test_scaled_fp4_mm_takes_operands_as_each_flashinfer_kernel_does(kernel, m, 
 
 
 @pytest.mark.floor
+@pytest.mark.on_gpu
 @pytest.mark.parametrize(
     ("route", "m", "n", "k", "group", "dtype"),
     [

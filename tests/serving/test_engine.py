@@ -108,13 +108,14 @@ def test_on_an_h100_a_step_copies_no_cache_plans_once_and_is_captured(tmp_path, 
     schedules = [
         set(line) for line in re.findall(r"custom-call\(([^,]*), ([^,]*),.*op_name=\S*attention_kernel", report.hlo)
     ]
-    planning = [line for line in report.hlo.splitlines() if "jaxattn_schedule" in line]
-    assert planning and not any("/while/" in line for line in planning)
+    planning = [line for line in report.hlo.splitlines() if "custom-call(" in line and "schedule_kernel" in line]
+    assert len(planning) == 1 and "/while/" not in planning[0]
     if scanned:
         assert len(schedules) == 1
         # By default XLA captures a loop's body, but neither the loop nor the few kernels after it.
         assert set(report.uncaptured) <= {"While", "CustomKernel"}
         options = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE"}
+        options["xla_gpu_command_buffer_unroll_loops"] = True
         assert compile_step(*arguments, compiler_options=options).uncaptured == ()
     else:
         assert len(schedules) == 6 and len(set.union(*schedules)) == 4  # three layers share two schedules' arrays

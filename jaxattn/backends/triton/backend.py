@@ -91,7 +91,12 @@ class TritonBackend:
     @functools.partial(jax.jit, static_argnums=0, static_argnames="jobs")
     @per_device
     def _schedule(self, lengths: Lengths, *, jobs: tuple[Job, ...]) -> Plan:
-        return planning.read_plan(self._run(planning.schedule_launch(self.gpu, jobs, lengths)))
+        launch = planning.schedule_launch(self.gpu, jobs, lengths)
+        if self.interpret:
+            return planning.read_plan(self._run(launch))
+        # On another platform `PortableBackend` needs no schedule, but this is traced outside its choice.
+        unused = functools.partial(jax.tree.map, jnp.zeros_like, launch.results)
+        return planning.read_plan(jax.lax.platform_dependent(cuda=functools.partial(self._run, launch), default=unused))
 
     @functools.partial(jax.jit, static_argnums=0)
     @per_device
@@ -226,6 +231,7 @@ class TritonBackend:
             constants={"S": spec},
             num_warps=tile.num_warps,
             num_stages=(tile.num_stages + 1) // 2 if table is None else tile.num_stages,  # see tiles._STAGES
+            pools=() if table is None else ("K", "V"),
         )
 
 

@@ -98,10 +98,12 @@ def run(launch: Launch, gpu: Gpu) -> dict[str, jax.Array]:
     opaque = zlib.compress(call.to_proto(binary.name, b""))
     results = launch.results
     ffi = jax.ffi.ffi_call(FFI_TARGET, list(results.values()), input_output_aliases=launch.aliases)
+    spared = () if launch.aliases else launch.pools
 
     @jax.custom_batching.sequential_vmap
     def fenced(*operands: jax.Array) -> list[jax.Array]:
-        return fence(ffi(*fence(operands), opaque=opaque))
+        named = zip(launch.operands, operands, strict=True)
+        return fence(ffi(*(x if name in spared else fence(x) for name, x in named), opaque=opaque))
 
     with jax.named_scope(binary.label):
         return dict(zip(results, fenced(*launch.operands.values()), strict=True))

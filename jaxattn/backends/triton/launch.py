@@ -36,6 +36,7 @@ class Launch:
     num_warps: int
     num_stages: int = 1
     max_registers: int | None = None  # per thread; by default ptxas chooses
+    pools: tuple[str, ...] = ()  # the inputs that hold pages: see `fence`
 
     def __post_init__(self) -> None:
         given = [*self.inputs, *self.outputs, *self.scalars, *self.constants]

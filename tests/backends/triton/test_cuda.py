@@ -48,13 +48,24 @@ def test_workloads_compile_without_spills_to_tensor_cores_and_wide_loads(arch):
     q, k, starts = np.zeros((256, 32, 128), BF16), np.zeros((256, 8, 128), BF16), np.zeros(3, np.int32)
     binaries |= {binary for _, binary, _ in launches(arch, ja.varlen_attention, q, k, k, starts, starts)}
     assert max(binary.shared_bytes for binary in binaries) == paged, "unpaged keys got a deeper pipeline"
-    assert {binary.name for binary in binaries} == {"write_kernel", "attention_kernel", "merge_kernel"}
+    assert {binary.name for binary in binaries} == {
+        f"{job}_kernel" for job in ("write", "schedule", "attention", "merge")
+    }
     for binary in binaries:
         kernel = assemble(binary.name, binary.ptx, binary.num_warps, binary.shared_bytes)
-        assert (kernel.spill_bytes, kernel.warnings) == (0, ()) and kernel.wide_loads, kernel
+        assert (kernel.spill_bytes, kernel.warnings) == (0, ()), kernel
+        assert kernel.wide_loads or binary.name == "schedule_kernel", kernel  # which moves only a few integers
         if binary.name == "attention_kernel":
             assert kernel.tensor_core_instructions and kernel.main_loop["LDGSTS"], kernel
             assert "LDG" not in kernel.main_loop, "a load in the main loop is not pipelined"
+
+
+@pytest.mark.floor
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90"])
+def test_the_ptx_is_old_enough_for_the_ptxas_of_cuda_12_4(arch):
+    """jaxlib prefers a ptxas on the PATH to its wheel's, and that refuses PTX of a later version than its own."""
+    for _, binary, _ in launches(arch, MIXED.step, *MIXED.shapes()):
+        assert tuple(map(int, re.search(r"\.version (\d+)\.(\d+)", binary.ptx).groups())) <= (8, 4)
 
 
 @pytest.mark.floor

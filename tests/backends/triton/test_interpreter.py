@@ -50,6 +50,29 @@ def test_faults_are_caught(fault, message):
         square(np.zeros(32, np.float32), **fault)
 
 
+@triton.jit
+def reverse_kernel(X, Scratch, Out, BARRIER: tl.constexpr, OTHER: tl.constexpr):
+    mine = tl.program_id(0) * 16 + tl.arange(0, 16)
+    tl.store(Scratch + mine, tl.load(X + mine))
+    if BARRIER:
+        tl.debug_barrier()
+    tl.store(Out + mine, tl.load(Scratch + (0 if OTHER else tl.program_id(0) * 16) + 15 - tl.arange(0, 16)))
+
+
+@pytest.mark.floor
+def test_a_program_may_read_only_what_it_stored_itself_before_a_barrier():
+    def reverse(barrier=True, other=False):
+        x = np.arange(32, dtype=np.int32)
+        outputs = dict.fromkeys(("Scratch", "Out"), jax.ShapeDtypeStruct(x.shape, x.dtype))
+        launch = Launch(reverse_kernel, (2,), {"X": x}, outputs, {}, {"BARRIER": barrier, "OTHER": other}, 4)
+        return interpreter.run_on_host(launch)["Out"].tolist()
+
+    assert reverse() == [*range(15, -1, -1), *range(31, 15, -1)]
+    for fault in {"barrier": False}, {"other": True}:
+        with pytest.raises(RuntimeError, match="race: a program reads its output Scratch"):
+            reverse(**fault)
+
+
 SMALL = Workload((), num_heads=8, num_kv_heads=2, head_dim=32)
 
 

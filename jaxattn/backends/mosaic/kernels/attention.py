@@ -26,9 +26,9 @@ _LOWERING = plgpu.LoweringSemantics.Lane
 def attention(spec: Spec, workers: int, operands: Operands, results: Results) -> Results:
     """A result that is an array is updated in place, and one that is a shape and dtype is allocated."""
     identity = repr((spec, jax.tree.map(lambda x: x.shape, (operands, results))))
-    kernel = plgpu.kernel(
+    kernel = functools.partial(
+        plgpu.kernel,
         functools.partial(_block, spec),
-        out_type=(),
         scratch_types=[allocate(spec)],
         grid=(workers,),
         grid_names=(WORKER_AXIS,),
@@ -41,16 +41,27 @@ def attention(spec: Spec, workers: int, operands: Operands, results: Results) ->
     )
 
     @jax.custom_batching.sequential_vmap
-    def launch(operands: Operands, arrays: Results) -> Results:
+    def make(operands: Operands) -> Results:
+        pool = {"k": operands.k, "v": operands.v} if spec.paged else {}
+        (made,) = kernel(out_type=(results,))(fence(operands)._replace(**pool))
+        return fence(made)
+
+    @jax.custom_batching.sequential_vmap
+    def update(operands: Operands, arrays: Results) -> Results:
         fenced = fence(operands)
 
-        def update(refs: Results) -> None:
-            kernel(fenced, refs)
+        def run(refs: Results) -> None:
+            kernel(out_type=())(fenced, refs)
 
-        return fence(pl.run_state(update)(fence(arrays)))
+        return fence(pl.run_state(run)(fence(arrays)))
 
-    arrays = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else lax.empty(x.shape, x.dtype), results)
-    return launch(operands, arrays)
+    if not isinstance(results.out, jax.Array):
+        return make(operands)
+    return update(operands, jax.tree.map(_allocated, results))
+
+
+def _allocated(x: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
+    return x if isinstance(x, jax.Array) else lax.empty(x.shape, x.dtype)
 
 
 def _block(spec: Spec, operands: Operands, results: Results, shared: Shared) -> None:

@@ -46,7 +46,7 @@ def attention_kernel(
 ) -> None:
     """Each program is one worker. Keys are found through `Table`, or else lie in a row from `KeyStarts`."""
     wait_for_inputs(S)
-    layer, first_page, num_pages = locate_layer(Layer, num_layers, num_pages, layer_pages)
+    layer = locate_layer(Layer, num_layers, num_pages, layer_pages)[0]
     score_scale = tl.load(Scale) * tl.load(KScale + layer * S.k_scale_stride)
     # Masking with -inf, and taking the maximum before scaling, both need a positive scale. Any other sends each block
     # down the masked path, which applies the sign. Caps and slopes scale the scores first, and take it as it is.
@@ -95,6 +95,8 @@ def attention_kernel(
             pages_of = Table + request.to(tl.int64) * table_width
         else:
             pages_of = tl.load(KeyStarts + request)
+        # Found again for each piece, or the layer's offset would hold registers throughout, and spill.
+        _, first_page, usable_pages = locate_layer(Layer, num_layers, num_pages, layer_pages)
         head_offset = first_page * S.page_elements + kv_head.to(tl.int64) * S.head_stride
         k_head, v_head = K + head_offset + dims, V + (head_offset + v_pages * S.page_elements) + dims
 
@@ -104,7 +106,7 @@ def attention_kernel(
         # One loop serves edge and inner blocks alike, so that the pipeline of loads fills once per piece.
         for block in range(begin // S.block_keys, tl.cdiv(end, S.block_keys)):
             start = block * S.block_keys
-            where, present = _locate_keys(pages_of, block, begin, end, num_pages, Table is not None, S)
+            where, present = _locate_keys(pages_of, block, begin, end, usable_pages, Table is not None, S)
             k = _widen(tl.load(k_head + where, mask=present, other=0), S)
             v = _widen(tl.load(v_head + where, mask=present, other=0), S)
 
