@@ -41,11 +41,12 @@ def balance(
     return float(max(ratios))
 
 
-def plan_on_host(gpu: Gpu, jobs: Sequence[Job], lengths: Lengths) -> Plan:
-    """What the schedule's kernel gives, in the interpreter."""
+def plan_on_host(gpu: Gpu, jobs: Sequence[Job], lengths: Lengths, least_block: int = 8192) -> Plan:
+    """What the schedule's kernel gives, in the interpreter, which is quickest with large blocks."""
     from jaxattn.backends.triton import interpreter, planning  # Triton is optional
 
-    return planning.read_plan(interpreter.run_on_host(planning.schedule_launch(gpu, jobs, lengths)))
+    launch = planning.schedule_launch(gpu, jobs, lengths, least_block)
+    return planning.read_plan(interpreter.run_on_host(launch))
 
 
 def worker_loads(schedule: Schedule, job: Job) -> np.ndarray:

@@ -34,11 +34,11 @@ def lengths_of(pairs, max_keys, requests=REQUESTS, tokens=TOKENS):
     return Lengths(np.cumsum([0, *query_lens], dtype=np.int32), key_lens, None, tokens, max_keys)
 
 
-def plan_of(jobs, lengths):
+def plan_of(jobs, lengths, least_block=32):
     """Under `make test-gpu` it is the compiled kernel's."""
     if gpu := current_target().gpu:
         return jax.device_get(TritonBackend(gpu).schedule(jobs, lengths))
-    return plan_on_host(Gpu(90, 132), jobs, lengths)
+    return plan_on_host(Gpu(90, 132), jobs, lengths, least_block)
 
 
 def check_schedule(job, lengths, schedule=None):
@@ -105,7 +105,7 @@ def test_one_launch_schedules_both_tiles_for_8192_requests(narrow):
     query_lens = np.where(rng.random(8192) < 0.01, rng.integers(0, 300, 8192), 1)
     pairs = list(zip(query_lens, query_lens + rng.integers(0, 1500, 8192), strict=True))
     jobs, lengths = [JOBS[narrow], WIDE], lengths_of(pairs, 2000, 8192, 30_000)
-    plan = plan_of(jobs, lengths)
+    plan = plan_of(jobs, lengths, least_block=8192)
     assert plan.owned.tolist() == [0, query_lens.sum()]
     for job, schedule in zip(jobs, plan.schedules, strict=True):
         loads = check_schedule(job, lengths, schedule)

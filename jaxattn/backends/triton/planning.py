@@ -19,8 +19,9 @@ _OUTPUTS = ("WorkerStarts", "Pieces", "Merges"), ("WideWorkerStarts", "WidePiece
 _MOST_WARPS = 16
 
 
-def schedule_launch(gpu: Gpu, jobs: Sequence[Job], lengths: Lengths) -> Launch:
-    block = max(triton.next_power_of_2(max(job.workers for job in jobs)), 32)
+def schedule_launch(gpu: Gpu, jobs: Sequence[Job], lengths: Lengths, least_block: int = 32) -> Launch:
+    """The schedule does not depend on the block, which is how many rows of a table the kernel takes at once."""
+    block = max(triton.next_power_of_2(max(job.workers for job in jobs)), least_block)
     max_items = max(job.max_items(lengths) for job in jobs)
     outputs: dict[str, Any] = dict.fromkeys(_OUTPUTS[0] + _OUTPUTS[1])
     for (starts, pieces, merges), job in zip(_OUTPUTS, jobs, strict=False):
