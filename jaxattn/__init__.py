@@ -1,5 +1,6 @@
 """Paged-KV attention for LLM serving, inside `jax.jit`."""
 
+from jaxattn import checkout as _checkout
 from jaxattn import driverless as _driverless
 from jaxattn import quant
 from jaxattn.attention import explain, paged_attention, varlen_attention
@@ -24,4 +25,5 @@ __all__ = [
     "varlen_attention",
 ]
 
+_checkout.find_torch_packages()
 _driverless.skip_cuda_version_check()
