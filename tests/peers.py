@@ -38,7 +38,7 @@ def sdpa(case, *, causal=True, scale=None, sliding_window=None, window=(None, No
 
 def check_signatures(call):
     """Every keyword must be one that the installed FlashInfer names, and none that it requires may be missing."""
-    function = call.function.resolve()
+    function = launch.resolve(call)
     checks = [(function, launch.with_workspace(call, lambda name: None), ())]
     if call.plan is not None:
         plan = function._plan_impl if call.function is translate.DECODE else function.plan  # which takes **kwargs
@@ -47,6 +47,26 @@ def check_signatures(call):
         signature = inspect.signature(target)
         assert keywords.keys() <= signature.parameters.keys(), target
         signature.bind(*instance, **keywords)
+
+
+def _references_have_windows():
+    """Those of 0.7.0 ignore `window_left`, although its kernels do not."""
+    from flashinfer.trace.templates import attention
+
+    return "window_left" in inspect.getsource(attention._trtllm_paged_attention_reference)
+
+
+def _in_decodes_window(slots, window_left):
+    """By the kernels' rule, a token sees itself and `window_left` keys before it."""
+    return [each[-window_left - 1 :] for each in slots]
+
+
+def _slots(pages, lens, size):
+    return [(ids[:, None] * size + torch.arange(size)).flatten()[:n] for ids, n in zip(pages, lens, strict=True)]
+
+
+def _as_table(slots):
+    return torch.nn.utils.rnn.pad_sequence(slots, batch_first=True), torch.tensor([len(each) for each in slots])
 
 
 def flashinfer_reference(call):
@@ -59,7 +79,13 @@ def flashinfer_reference(call):
         decode = call.function is translate.TRTLLM_DECODE
         run = attention._trtllm_batch_decode_reference if decode else attention._trtllm_batch_context_reference
         fused = torch.stack([x.float() for x in call.arguments["kv_cache"]], dim=1)
-        return run(**launch.with_workspace(call, lambda name: None) | {"kv_cache": fused})
+        given = launch.with_workspace(call, lambda name: None) | {"kv_cache": fused}
+        if decode and given["window_left"] >= 0 and not _references_have_windows():
+            size = fused.shape[3]
+            slots = _slots(given["block_tables"], given["seq_lens"], size)
+            given["block_tables"], given["seq_lens"] = _as_table(_in_decodes_window(slots, given["window_left"]))
+            given["kv_cache"] = fused.permute(0, 3, 1, 2, 4).flatten(0, 1)[:, :, :, None]
+        return run(**given)
 
     plan = {name.removeprefix("paged_kv_"): value for name, value in call.plan.items()}
     if plan["logits_soft_cap"] or plan["pos_encoding_mode"] != "NONE":
@@ -69,10 +95,12 @@ def flashinfer_reference(call):
     k, v = (x.float().flatten(0, 1)[:, None] for x in (k, v))  # pages of one token, since they ignore last_page_len
     lens = (plan["indptr"].diff() - 1) * size + plan["last_page_len"]
     pages = plan["indices"].split(plan["indptr"].diff().tolist())
-    slots = [(ids[:, None] * size + torch.arange(size)).flatten()[:n] for ids, n in zip(pages, lens, strict=True)]
+    slots = _slots(pages, lens, size)
     starts, causal = plan.get("qo_indptr", torch.arange(len(q) + 1)), plan.get("causal", True)
     if not call.run["return_lse"]:
-        table = torch.nn.utils.rnn.pad_sequence(slots, batch_first=True)
+        if call.function is translate.DECODE and plan["window_left"] >= 0 and not _references_have_windows():
+            slots = _in_decodes_window(slots, plan["window_left"])
+        table, lens = _as_table(slots)
         options = {"bmm1_scale": plan["sm_scale"], "bmm2_scale": v_scale, "window_left": plan["window_left"]}
         return attention._trtllm_paged_attention_reference(
             q, torch.stack([k, v], dim=1), table, lens, causal, kv_layout="NHD", cum_seq_lens_q=starts, **options

@@ -109,6 +109,7 @@ def test_jax_and_torch_agree(name, device):
             assert_close(out, peers.sdpa(case, **options), tolerance)
 
 
+@pytest.mark.floor
 @pytest.mark.parametrize("trtllm", [False, True], ids=["wrappers", "trtllm"])
 @pytest.mark.parametrize("name", ROWS)
 def test_the_translation_on_flashinfers_references(name, trtllm, monkeypatch):

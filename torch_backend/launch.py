@@ -11,7 +11,7 @@ import torch
 from jaxattn.torch_backend import translate
 from jaxattn.torch_backend.translate import Call
 
-_WORKSPACE_BYTES = 256 * 2**20
+_WORKSPACE_UNIT = 256 * 2**20  # bytes; few sizes mean few workspaces
 _WORKSPACE_NAMES = {
     translate.PREFILL: "float_workspace_buffer",
     translate.DECODE: "float_workspace_buffer",
@@ -25,10 +25,26 @@ def require_gpu(device: torch.device) -> None:
         translate.refuse(f"it needs an NVIDIA GPU, and the tensors are on {device}")
 
 
+def workspace_bytes(call: Call, num_sms: int) -> int:
+    """Enough for the partial results of a wrapper that splits the keys.
+
+    It splits into at most two blocks for each SM. For each, FlashInfer 0.7.0 reserves a tile of float32 outputs and
+    LSEs for every query head of a group, although the tile's rows already include those heads.
+    """
+    if call.plan is None or call.run is None:
+        return _WORKSPACE_UNIT
+    tokens, heads, head_dim = call.run["q"].shape
+    group = heads // call.plan["num_kv_heads"]
+    requests = len(call.plan["qo_indptr"]) - 1 if "qo_indptr" in call.plan else tokens
+    tile_rows = 128 if tokens * group > 64 * requests and head_dim < 256 else 64
+    needed = 2 * num_sms * group * tile_rows * (head_dim + 1) * 4
+    return (needed // _WORKSPACE_UNIT + 1) * _WORKSPACE_UNIT
+
+
 @functools.lru_cache(maxsize=8)
-def _workspace(stream: torch.cuda.Stream, name: str) -> torch.Tensor:
+def _workspace(stream: torch.cuda.Stream, size: int, name: str) -> torch.Tensor:
     """Streams must not share one, and the TRT-LLM kernels need theirs to start as zeros."""
-    return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=stream.device)
+    return torch.zeros(size, dtype=torch.uint8, device=stream.device)
 
 
 def with_workspace(call: Call, make: Callable[[str], torch.Tensor]) -> dict[str, Any]:
@@ -47,12 +63,19 @@ def _running_on(device: torch.device) -> Iterator[None]:
         raise
 
 
-def prepare(call: Call, device: torch.device) -> Callable[[], Any]:
-    """Plan, and return a function that only launches."""
-    function, stream = call.function.resolve(), torch.cuda.current_stream(device)
+def resolve(call: Call) -> Any:
+    """The installed FlashInfer's function or wrapper class, if it has what the call needs."""
+    function = call.function.resolve()
     if "batch_invariant" in call.arguments and "batch_invariant" not in inspect.signature(function).parameters:
         translate.refuse("this version has no batch-invariant mode, which 0.7.8 has")
-    arguments = with_workspace(call, functools.partial(_workspace, stream))
+    return function
+
+
+def prepare(call: Call, device: torch.device) -> Callable[..., Any]:
+    """Plan, and return a function that only launches. Keywords given to it replace the call's, or add to them."""
+    function, stream = resolve(call), torch.cuda.current_stream(device)
+    size = workspace_bytes(call, torch.cuda.get_device_properties(device).multi_processor_count)
+    arguments = with_workspace(call, functools.partial(_workspace, stream, size))
     with _running_on(device):
         if call.plan is not None and call.run is not None:
             wrapper = function(**arguments)
@@ -60,8 +83,8 @@ def prepare(call: Call, device: torch.device) -> Callable[[], Any]:
             stream.synchronize()  # the plan travels from pinned memory that is freed with the wrapper
             function, arguments = wrapper.run, call.run
 
-    def launch() -> Any:
+    def launch(**changes: Any) -> Any:
         with _running_on(device):
-            return function(**arguments)
+            return function(**arguments | changes)
 
     return launch

@@ -138,6 +138,7 @@ def test_the_trtllm_table(machine, caplog, change, want, warns):
     assert [record.levelname for record in caplog.records] == ["WARNING"] * warns + ["INFO"] * want
 
 
+@pytest.mark.floor
 def test_the_entry_points_are_in_the_installed_flashinfer():
     for each in vars(entry_points).values():
         if each is entry_points.grouped_gemm_nt_masked:  # exported only if CUTLASS's Python package is installed too

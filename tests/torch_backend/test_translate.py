@@ -1,5 +1,6 @@
 """What the parity suite leaves: the choice of call, refusals, and append and merge on FlashInfer's references."""
 
+import importlib.metadata
 import math
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 import jaxattn as ja
 from jaxattn import torch_backend
-from jaxattn.torch_backend import translate
+from jaxattn.torch_backend import launch, translate
 from jaxattn.torch_backend.problem import Problem
 from jaxattn.torch_common import arguments
 from jaxattn.torch_common.pages import Pages
@@ -16,6 +17,7 @@ from tests import peers
 from tests.cases import BF16, E4M3, F16, F32, LAYOUTS, Case, assert_close, bits
 from tests.torch_cases import DEVICES, array, batch_of, keywords_of, kv_of, parts, tensor, verify
 
+pytestmark = pytest.mark.floor
 PREFILL, DECODE = [(3, 20), (1, 5)], [(1, 20), (1, 5)]
 
 
@@ -53,7 +55,11 @@ def test_the_choice_of_call(case, options, on_blackwell, elsewhere, monkeypatch)
         monkeypatch.setattr(torch_backend.probes, "supports_trtllm_attention", lambda supported=supported: supported)
         call = translated(case, **options).call
         assert call.function is function
-        peers.check_signatures(call)
+        if options.get("batch_invariant") and importlib.metadata.version("flashinfer-python").startswith("0.7.0"):
+            with pytest.raises(NotImplementedError, match="no batch-invariant mode"):
+                launch.resolve(call)
+        else:
+            peers.check_signatures(call)
         given = call.arguments | (call.plan or {})
         assert given.get("logits_soft_cap") == options.get("soft_cap")
         assert given.get("batch_invariant") == options.get("batch_invariant")
