@@ -4,10 +4,12 @@ import dataclasses
 import functools
 
 import jax
+import numpy as np
 
-from benchmarks.gpu_stages import Run
+from benchmarks.gpu_run import Run, fields_of
 from jaxattn.offline.workloads import CASCADE, TREES, Workload
-from jaxattn.tuning.timing import repeat
+from jaxattn.tuning.layers import Layers
+from jaxattn.tuning.timing import Step
 
 _TOLERANCE = 2e-2  # for each token: twice what either backend is allowed
 
@@ -19,26 +21,26 @@ def cascade(run: Run) -> None:
 
 def trees(run: Run) -> None:
     """Beside causal attention for as many tokens."""
-    for name in list(TREES)[: 1 if run.dry else None]:
-        _compare(run, name, run.sized(TREES[name]))
+    for name in list(TREES)[: 1 if run.small else None]:
+        with run.attempt(name):
+            _compare(run, name, run.sized(TREES[name]))
 
 
 def _compare(run: Run, name: str, workload: Workload) -> None:
-    arguments, plain = workload.arguments(), dataclasses.replace(workload, shared_keys=0, tree=False)
+    layers = Layers(workload, run.layers)
+    copies, batch = layers.arguments()
+    steps = {}
+    for label, each in {"ours": workload, "plain": dataclasses.replace(workload, shared_keys=0, tree=False)}.items():
+        program = layers.compile(functools.partial(each.attend, backend=run.backend))
+        steps[label] = Step(functools.partial(program, copies, batch), layers.count)
 
-    def step(workload: Workload, backend: str, count: int, q: jax.Array, *rest: object) -> list[jax.Array]:
-        return repeat(lambda q: workload.attend(q, *rest, backend=backend), count, q)  # type: ignore[arg-type]
-
-    reference = dataclasses.replace(workload, shared_keys=0)
-    want = jax.jit(functools.partial(step, reference, "xla", 1))(*arguments)[0].astype("float32")
-    for backend in run.backends("triton", "mosaic"):
-        calls = {
-            label: functools.partial(jax.jit(functools.partial(step, each, backend, run.layers)), *arguments)
-            for label, each in {"layer_us": workload, "plain_us": plain}.items()
-        }
-        norm = functools.partial(jax.numpy.linalg.norm, axis=(1, 2))
-        difference = float((norm(calls["layer_us"]()[-1] - want) / norm(want)).max())
-        times = {label: us / run.layers for label, us in run.microseconds(dict(calls)).items()}
-        run.record(workload=name, backend=backend, difference_from_xla=difference, **times)
-        if not difference <= _TOLERANCE:
-            raise AssertionError(f"{name} on {backend} differs from xla by {difference:.2g}")
+    reference = functools.partial(dataclasses.replace(workload, shared_keys=0).attend, backend="xla")
+    want = np.asarray(jax.jit(reference)(*copies[0], batch), np.float32)
+    got = np.asarray(steps["ours"].run()[-1], np.float32)
+    difference = float(np.max(np.linalg.norm(got - want, axis=(1, 2)) / np.linalg.norm(want, axis=(1, 2))))
+    times = run.measure(steps)
+    run.record(
+        workload=name, difference_from_xla=difference, **fields_of(times["ours"]), plain=fields_of(times["plain"])
+    )
+    if not difference <= _TOLERANCE:
+        raise AssertionError(f"{name} on {run.backend} differs from xla by {difference:.2g}")

@@ -2,22 +2,21 @@
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import torch
 
 import jaxattn.quant
+from benchmarks.gpu_run import Run, fields_of
+from benchmarks.gpu_stages import as_a_graph
 from jaxattn import bridge
 from jaxattn.bridge import quant as ours
-from jaxattn.torch_backend import probes
+from jaxattn.torch_backend import entry_points, probes
 from jaxattn.torch_backend import quant as theirs
-from jaxattn.tuning.timing import repeat
-
-if TYPE_CHECKING:
-    from benchmarks.gpu_stages import Run
+from jaxattn.tuning.layers import copies_needed, in_turn
+from jaxattn.tuning.timing import Step, speed_up
 
 ROWS, WIDTH = (16, 4096), 4096
 # Relative errors of a whole result. Rounding to bfloat16 alone gives about 0.0017, and FlashInfer's fp8 product sums
@@ -34,6 +33,7 @@ class Product:
     call: Callable[..., Any]  # of a module that has the product, and the operands
     operands: tuple[torch.Tensor, ...]
     want: torch.Tensor  # float64, from the decoded operands
+    peer_backends: tuple[str | None, ...] = (None,)  # FlashInfer's that may be the fastest; `None` is its default
 
 
 def difference(got: torch.Tensor, want: torch.Tensor) -> float:
@@ -48,10 +48,11 @@ def products(m: int, n: int, k: int, device: str) -> Iterator[tuple[str, Product
     x, w = normal(device, m, k), normal(device, n, k, seed=1)
     x8, w8, scale = x.to(torch.float8_e4m3fn), w.to(torch.float8_e4m3fn), torch.tensor(0.3, device=device)
     want = x8.double() @ w8.double().T * 0.09
-    yield (
-        "bmm_fp8",
-        Product("fp8", lambda q, a, b, s: q.bmm_fp8(a, b.mT, s, s), (x8[None], w8[None], scale), want[None]),
-    )
+
+    def batched(q: Any, a: Any, b: Any, s: Any, **options: str) -> Any:
+        return q.bmm_fp8(a, b.mT, s, s, **options)
+
+    yield "bmm_fp8", Product("fp8", batched, (x8[None], w8[None], scale), want[None], (None, "cublas", "cudnn"))
     yield "scaled_fp8_mm", Product("fp8", lambda q, a, b, s: q.scaled_fp8_mm(a, b.T, s, s), (x8, w8, scale), want)
 
     w_scales = normal(device, -(-n // 128), k // 128).float().exp()
@@ -66,10 +67,15 @@ def products(m: int, n: int, k: int, device: str) -> Iterator[tuple[str, Product
     (a, a_scales), (b, b_scales) = ours.nvfp4_quantize(x, 400.0), ours.nvfp4_quantize(w, 300.0)
     want = ours.nvfp4_dequantize(a, a_scales, 400.0).double() @ ours.nvfp4_dequantize(b, b_scales, 300.0).double().T
     operands = a, b, a_scales, b_scales, torch.tensor(1 / 120_000, device=device)
-    yield "scaled_fp4_mm", Product("fp4", lambda q, *xs: q.scaled_fp4_mm(*xs), operands, want)
+
+    def with_any_kernel(q: Any, *xs: Any, **options: str) -> Any:
+        return q.scaled_fp4_mm(*xs, **options)
+
+    yield "scaled_fp4_mm", Product("fp4", with_any_kernel, operands, want, (None, "cutlass", "cudnn"))
 
     def with_our_kernel(q: Any, *xs: Any) -> Any:
-        return q.scaled_fp4_mm(*xs, backend="auto" if q is theirs else "triton" + "-interpret" * (device == "cpu"))
+        triton = "triton-interpret" if device == "cpu" else "triton"
+        return q.scaled_fp4_mm(*xs, backend="auto" if q is theirs else triton)
 
     yield "scaled_fp4_mm (Triton)", Product("fp4", with_our_kernel, operands, want)
 
@@ -115,87 +121,97 @@ def why_no_peer(kind: str) -> str | None:
     return None if probes.has_flashinfer() else "FlashInfer is not installed, or has neither cubins nor nvcc"
 
 
-def quant(run: "Run") -> None:
+def quant(run: Run) -> None:
     """Each product's error and time. On a GPU, also that the quantisers give the bytes that a CPU does."""
-    if failed := list(_alone(run)):
-        sys.exit(f"wrong results: {', '.join(failed)}")
-
-
-def quant_flashinfer(run: "Run") -> None:
-    """The same beside FlashInfer, which may first have to build its kernels."""
-    if failed := list(_beside_flashinfer(run)):
-        sys.exit(f"results unlike FlashInfer's: {', '.join(failed)}")
-
-
-def _alone(run: "Run") -> Iterator[str]:
-    """Yields what differs from float64, or from the bytes that a CPU gives."""
-    for name, product in () if run.dry else products(1, 192, 384, "cuda"):  # padding, and no splits
-        error = difference(product.call(ours, *product.operands), product.want)
-        run.record(product=name, rows=1, difference_from_float64=error)
-        if not error < TOLERANCE:
-            yield f"{name} with 1 row"
     for rows, name, product in _workloads(run):
-        error = difference(product.call(ours, *product.operands), product.want)
-        us = run.microseconds({name: _in_jax(product, run.layers)})[name] / run.layers
-        flops = 2 * product.want.numel() * _width(run)
-        run.record(product=name, rows=rows, difference_from_float64=error, us=us, tflop_per_s=flops / us / 1e6)
-        if not error < TOLERANCE:
-            yield f"{name} with {rows} rows"
-    for name, call in ({} if run.dry else quantisers("cuda")).items():
-        moved = moved_bytes(call(ours), quantisers("cpu")[name](ours))
-        run.record(quantiser=name, share_unlike_cpu=moved)
-        if not moved <= MOST_TIES * (name == "silu"):  # only its exponential is approximate
-            yield f"the {name} quantiser"
+        with run.attempt(f"{name} with {rows} rows"):
+            error = difference(product.call(ours, *product.operands), product.want)
+            timing = run.measure({name: _in_jax(product, _copies(product, run.layers), run.layers)})[name]
+            rate = 2 * product.want.numel() * _width(run) / timing.us / 1e6
+            run.record(product=name, rows=rows, difference_from_float64=error, **fields_of(timing), tflop_per_s=rate)
+            _require(error < TOLERANCE, "it differs from float64")
+    if run.dry:
+        return
+    for name, product in products(1, 192, 384, "cuda"):  # padding, and no splits
+        with run.attempt(f"{name} with 1 row"):
+            error = difference(product.call(ours, *product.operands), product.want)
+            run.record(product=name, rows=1, difference_from_float64=error)
+            _require(error < TOLERANCE, "it differs from float64")
+    for name, call in quantisers("cuda").items():
+        with run.attempt(f"the {name} quantiser"):
+            moved = moved_bytes(call(ours), quantisers("cpu")[name](ours))
+            run.record(quantiser=name, share_unlike_cpu=moved)
+            allowed = MOST_TIES if name == "silu" else 0  # only its exponential is approximate
+            _require(moved <= allowed, "its bytes differ from a CPU's")
 
 
-def _beside_flashinfer(run: "Run") -> Iterator[str]:
-    """Yields what differs from FlashInfer."""
+def quant_flashinfer(run: Run) -> None:
+    """The same beside FlashInfer, which may first have to build its kernels."""
     reasons = {kind: "this is a dry run" if run.dry else why_no_peer(kind) for kind in PEER_GPUS}
     run.record(left_out={kind: reason for kind, reason in reasons.items() if reason})
-    for name, call in ({} if reasons["fp4"] else quantisers("cuda")).items():
-        moved = moved_bytes(call(ours), call(theirs))
-        run.record(quantiser=name, share_unlike_flashinfer=moved)
-        if not moved <= MOST_TIES:
-            yield f"the {name} quantiser"
-    for rows, name, product in () if all(reasons.values()) else _workloads(run):
-        if reasons[product.kind]:
-            continue
-        error = difference(product.call(ours, *product.operands), product.call(theirs, *product.operands))
-        us = run.microseconds({"ours": _in_jax(product, run.layers), "theirs": _in_a_graph(product, run.layers)})
-        times = {"us": us["ours"] / run.layers, "flashinfer_us": us["theirs"] / run.layers}
-        run.record(product=name, rows=rows, difference=error, speed_up=us["theirs"] / us["ours"], **times)
-        if not error < PEER_TOLERANCE:
-            yield f"{name} with {rows} rows"
+    if all(reasons.values()):
+        return
+    for rows, name, product in _workloads(run):
+        if not reasons[product.kind]:
+            with run.attempt(f"{name} with {rows} rows"):
+                _beside_flashinfer(run, rows, name, product)
+    if reasons["fp4"]:
+        return
+    for name, call in quantisers("cuda").items():
+        with run.attempt(f"the {name} quantiser"):
+            moved = moved_bytes(call(ours), call(theirs))
+            run.record(quantiser=name, share_unlike_flashinfer=moved)
+            _require(moved <= MOST_TIES, "its bytes differ from FlashInfer's")
 
 
-def _width(run: "Run") -> int:
+def _beside_flashinfer(run: Run, rows: int, name: str, product: Product) -> None:
+    copies, got = _copies(product, run.layers), product.call(ours, *product.operands)
+    steps, errors, refused = {}, {}, {}
+    for backend in product.peer_backends:
+        call = functools.partial(product.call, theirs, **({"backend": backend} if backend else {}))
+        label = backend or "default"
+        try:
+            with entry_points.autotune(True):
+                errors[label] = difference(got, call(*product.operands))
+            steps[label] = as_a_graph(functools.partial(_in_torch, call, copies, run.layers), run.layers)
+        except Exception as error:  # each of its backends is for only some GPUs
+            refused[label] = f"{type(error).__name__}: {error}"[-2000:]
+    _require(bool(steps), f"none of FlashInfer's backends ran: {refused}")
+    times = run.measure({"ours": _in_jax(product, copies, run.layers)} | steps)
+    timing = times.pop("ours")
+    peers = {label: fields_of(each) | {"difference": errors[label]} for label, each in times.items()}
+    ratio = speed_up(timing, list(times.values()))
+    run.record(product=name, rows=rows, **fields_of(timing), speed_up=ratio, peers=peers, refused=refused)
+    _require(all(error < PEER_TOLERANCE for error in errors.values()), "it differs from FlashInfer")
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise AssertionError(otherwise)
+
+
+def _width(run: Run) -> int:
     return 128 if run.dry else WIDTH
 
 
-def _workloads(run: "Run") -> Iterator[tuple[int, str, Product]]:
+def _workloads(run: Run) -> Iterator[tuple[int, str, Product]]:
     for rows in ROWS[:1] if run.dry else ROWS:
         for name, product in products(rows, _width(run), _width(run), "cpu" if run.dry else "cuda"):
             yield rows, name, product
 
 
-def _in_jax(product: Product, count: int) -> Callable[[], Any]:
-    """`count` products in one program, so that launching from Python is not what is timed."""
-    arrays: Any = tuple(bridge.to_jax(x) for x in product.operands)
-    program = jax.jit(lambda xs: repeat(lambda xs: product.call(jaxattn.quant, *xs), count, xs))
-    return functools.partial(program, arrays)
+def _copies(product: Product, layers: int) -> list[tuple[torch.Tensor, ...]]:
+    """Enough that no layer finds its weights in L2."""
+    count = copies_needed(sum(x.nbytes for x in product.operands), layers)
+    return [tuple(x.clone() for x in product.operands) for _ in range(count)]
 
 
-def _in_a_graph(product: Product, count: int) -> Callable[[], torch.Tensor]:
-    """The same for FlashInfer, which has already been called once and so has its kernel."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):  # it keeps a workspace for each stream
-        product.call(theirs, *product.operands)
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        outs = [product.call(theirs, *product.operands) for _ in range(count)]
+def _in_jax(product: Product, copies: list[tuple[torch.Tensor, ...]], layers: int) -> Step:
+    """Many products in one program, so that launching from Python is not what is timed."""
+    arrays = [tuple(bridge.to_jax(x) for x in operands) for operands in copies]
+    program = jax.jit(functools.partial(in_turn, functools.partial(product.call, jaxattn.quant), layers))
+    return Step(functools.partial(program, arrays), layers)
 
-    def replay() -> torch.Tensor:
-        graph.replay()
-        return outs[-1]
 
-    return replay
+def _in_torch(call: Callable[..., Any], copies: list[tuple[torch.Tensor, ...]], layers: int) -> list[torch.Tensor]:
+    return [call(*copies[layer % len(copies)]) for layer in range(layers)]

@@ -1,171 +1,115 @@
-"""The stages of `benchmarks.gpu_check`. Each function runs in a process of its own."""
+"""The stages of `benchmarks.gpu_check` that launch our attention, and time it beside Torch's."""
 
-import dataclasses
 import functools
 import importlib.metadata
 import itertools
-import os
-import subprocess
-import sys
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
-from xml.etree import ElementTree
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 
-import jaxattn as ja
-from benchmarks.gpu_check import record
+from benchmarks.gpu_run import Run, fields_of
 from benchmarks.torch_baseline import check_agreement, gather_and_sdpa
-from jaxattn.backends.selection import refusal
 from jaxattn.backends.target import current_target
 from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
-from jaxattn.tuning import child
-from jaxattn.tuning.timing import interleaved, repeat
+from jaxattn.tuning.layers import Layers
+from jaxattn.tuning.timing import Step, kernel_times, speed_up
 
-
-@dataclasses.dataclass(frozen=True)
-class Run:
-    out: Path
-    stage: str
-    dry: bool
-    without_mosaic: bool
-
-    def backends(self, *names: str) -> list[str]:
-        """Those of `names` that this GPU can run, or their interpreters. The others are recorded as left out."""
-        chosen = []
-        for name in (name + "-interpret" * self.dry for name in names):
-            reason = refusal(name, current_target())
-            if reason or (self.without_mosaic and name.startswith("mosaic")):
-                self.record(backend=name, left_out=reason or "it did not launch, or was not wanted")
-            else:
-                chosen.append(name)
-        return chosen
-
-    @property
-    def layers(self) -> int:
-        return 2 if self.dry else 32
-
-    def record(self, **result: Any) -> None:
-        record(self.out, self.stage, dry_run=self.dry, **result)
-
-    def sized(self, workload: Workload) -> Workload:
-        return workload.shrunk() if self.dry else workload
-
-    def microseconds(self, calls: dict[Any, Callable[[], Any]]) -> dict[Any, float]:
-        """Per call. Several are queued before each wait, so that the GPU does not idle between launches."""
-        repeats, rounds = (1, 1) if self.dry else (4, 5)
-
-        def repeated(call: Callable[[], Any]) -> None:
-            for _ in range(repeats):
-                result = call()
-            if isinstance(result, torch.Tensor) and result.is_cuda:
-                torch.cuda.synchronize()
-            jax.block_until_ready(result)
-
-        seconds = interleaved({name: functools.partial(repeated, call) for name, call in calls.items()}, rounds)
-        return {name: value / repeats * 1e6 for name, value in seconds.items()}
+_COMPILED_TOGETHER = 3
 
 
 def launch(run: Run) -> None:
-    """Each kernel starts at all, and gives Torch's answer."""
-    target = current_target()
+    """Each kernel starts at all, and gives the answer that Torch gives on the CPU."""
     versions = {name: importlib.metadata.version(name) for name in ("jax", "triton", "torch")}
-    run.record(device=target.name, platform=jax.devices()[0].client.platform_version, **versions)
-    if target.gpu is None and not run.dry:
-        sys.exit(f"JAX sees no NVIDIA GPU, only {target.name}; --dry-run needs none")
-    _launch(run, "triton" + "-interpret" * run.dry)
-
-
-def mosaic_launch(run: Run) -> None:
-    for backend in run.backends("mosaic"):
-        _launch(run, backend)
-
-
-def _launch(run: Run, backend: str) -> None:
+    run.record(device=current_target().name, platform=jax.devices()[0].client.platform_version, **versions)
     for groups in ((2, 1, 1000),), ((2, 1, 1000), (1, 100, 300)):  # decode alone, and then with prefill
         workload = run.sized(Workload(groups))
         q, cache, batch = workload.arguments()
-        out, cache = jax.jit(functools.partial(workload.step, backend=backend), donate_argnums=1)(q, cache, batch)
+        out, cache = jax.jit(functools.partial(workload.step, backend=run.backend), donate_argnums=1)(q, cache, batch)
         np.testing.assert_array_equal(cache.read(batch.slots(len(q), cache.page_size))[1], q[:, : cache.num_kv_heads])
-        difference = check_agreement(out, gather_and_sdpa(workload, q, cache, batch)())
-        run.record(backend=backend, groups=groups, difference_from_torch=difference)
+        difference = check_agreement(out, gather_and_sdpa(workload, *_on_the_cpu((q, cache, batch)))())
+        run.record(groups=groups, difference_from_torch=difference)
 
 
-def conformance(run: Run, name: str = "triton") -> None:
-    report, workers = run.out / f"conformance-{name}.xml", max(2, min(14, (os.cpu_count() or 1) - 2))
-    for backend in run.backends(name):
-        command = [sys.executable, "-m", "pytest", "tests/test_conformance.py", "--backends", backend, "-v"]
-        command += ["--tb=short", f"-n{workers}", "--dist=loadgroup", f"--junitxml={report}"]
-        done = subprocess.run(command + ["-k", "mixed_batch or fp8_worked"] * run.dry)
-        (suite,) = ElementTree.parse(report).getroot()
-        run.record(
-            backend=backend, **{key: int(suite.attrib[key]) for key in ("tests", "failures", "errors", "skipped")}
-        )
-        sys.exit(done.returncode)
-
-
-def mosaic_conformance(run: Run) -> None:
-    conformance(run, "mosaic")
-
-
-def layers_step(workload: Workload, backend: str, count: int, q: jax.Array, cache: ja.KVCache, batch: ja.Batch) -> list:
-    return repeat(lambda q: ja.paged_attention(q, cache, batch, backend=backend, **workload.options), count, q)
-
-
-def compile_step(step: Callable[..., list], workload: Workload) -> Any:
-    return jax.jit(step).lower(*workload.shapes()).compile()
+def profiler(run: Run) -> None:
+    """The profiler sees JAX's kernels and Torch's, in CUDA graphs. A crash here costs no other result."""
+    x = torch.ones(2**20, device="cuda")
+    in_jax = jax.jit(lambda x: functools.reduce(lambda x, _: jax.lax.optimization_barrier(jnp.sin(x)), range(8), x))
+    steps = {
+        "jax": Step(functools.partial(in_jax, jnp.ones(2**20)), 8),
+        "torch": as_a_graph(lambda: [x.sin() for _ in range(8)], 8),
+    }
+    for name, step in [*steps.items(), *steps.items()]:
+        run.record(framework=name, kernels=kernel_times(step))
 
 
 def timings(run: Run) -> None:
-    """`layer_us` is one call's share of a step of many layers, schedule included. `alone_us` is a step of one."""
-    block = torch.empty(2**10 if run.dry else 2**30, dtype=torch.uint8, device="cpu" if run.dry else "cuda")
-    copy_us = run.microseconds({"copy": functools.partial(torch.empty_like(block).copy_, block)})["copy"]
-    run.record(copy_gb_per_s=2 * block.nbytes / copy_us / 1e3)
-
-    backends, chosen = run.backends("triton", "mosaic"), ("mixed", "fp8") if run.dry else GPU_WORKLOADS
-    workloads = {name: run.sized(GPU_WORKLOADS[name]) for name in chosen}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        programs = {
-            (name, backend, count): pool.submit(
-                compile_step, functools.partial(layers_step, workload, backend, count), workload
-            )
-            for (name, workload), backend, count in itertools.product(workloads.items(), backends, (1, run.layers))
-        }
-    for name, workload in workloads.items():
-        arguments = jax.block_until_ready(workload.arguments())
-        calls: dict[Any, Callable[[], Any]] = {
-            key[1:]: functools.partial(program.result(), *arguments)
-            for key, program in programs.items()
-            if key[0] == name
-        }
-        baseline = gather_and_sdpa(workload, *arguments)
-        us = run.microseconds(calls | {"torch": baseline})
-        for backend in backends:
-            layer_us = us[backend, run.layers] / run.layers
-            run.record(
-                workload=name,
-                backend=backend,
-                layer_us=layer_us,
-                alone_us=us[backend, 1],
-                torch_us=us["torch"],
-                speed_up=us["torch"] / layer_us,
-                kv_gb_per_s=workload.kv_bytes / layer_us / 1e3,
-                tflop_per_s=workload.flops / layer_us / 1e6,
-                difference_from_torch=check_agreement(calls[backend, run.layers]()[-1], baseline()),
-            )
+    """One call's share of a step of many layers, schedule included."""
+    with run.attempt("the copy"):
+        block = jax.random.bits(jax.random.key(0), (2**8 if run.small else 2**28,))
+        timing = run.measure({"copy": Step(functools.partial(jax.jit(jnp.invert), block), 1)})["copy"]
+        run.record(copy_gb_per_s=2 * block.nbytes / timing.us / 1e3, clock=timing.clock)
+        del block
+    names = ["mixed", "fp8"] if run.dry else list(GPU_WORKLOADS)
+    for name, layers, program in compiled_in_batches(run, names):
+        with run.attempt(name):
+            _time(run, name, layers, program.result())
 
 
-def check(run: Run) -> None:
-    """What `jaxattn tune` checks. Nothing is stored."""
-    for backend in run.backends("mosaic", "triton"):
-        child.main("check", backend, [], functools.partial(run.record, backend=backend))
+def _time(run: Run, name: str, layers: Layers, program: jax.stages.Compiled) -> None:
+    workload, (copies, batch) = layers.workload, layers.arguments()
+    ours = Step(functools.partial(program, copies, batch), layers.count)
+    timing = run.measure({name: ours})[name]
+    rates = {"kv_gb_per_s": workload.kv_bytes / timing.us / 1e3, "tflop_per_s": workload.flops / timing.us / 1e6}
+    if run.emulated:
+        copies, batch = _on_the_cpu((copies, batch))
+    baselines = [gather_and_sdpa(workload, q, cache, batch) for q, cache in copies]
+    difference = None
+    try:
+        difference = check_agreement(ours.run()[-1], baselines[0]())
+    finally:  # even a wrong kernel's time is worth knowing
+        found = fields_of(timing) | rates | {"difference_from_torch": difference, "kernels": timing.kernels}
+        run.record(workload=name, verified=difference is not None, **found)
+    theirs = run.measure({name: Step(lambda: [each() for each in baselines], len(baselines), wait_for_torch)})[name]
+    run.record(workload=name, torch=fields_of(theirs), speed_up=speed_up(timing, [theirs]))
 
 
-def sweep(run: Run) -> None:
-    """The tiles that `jaxattn tune` tries."""
-    for backend in run.backends("mosaic", "triton"):
-        child.main("sweep", backend, [128], functools.partial(run.record, backend=backend))
+def compiled_in_batches(run: Run, names: Sequence[str]) -> Iterator[tuple[str, Layers, Future[jax.stages.Compiled]]]:
+    """A few workloads compile together, and none while the caller is timing."""
+    for some in itertools.batched(names, _COMPILED_TOGETHER):
+        ready = []
+        with ThreadPoolExecutor() as pool:
+            for name in some:
+                layers = Layers(run.sized(GPU_WORKLOADS[name]), run.layers)
+                attend = functools.partial(layers.workload.attend, backend=run.backend)
+                ready.append((name, layers, pool.submit(layers.compile, attend)))
+        yield from ready
+
+
+def wait_for_torch(outs: list[torch.Tensor]) -> None:
+    if outs[-1].is_cuda:
+        torch.cuda.synchronize()
+
+
+def as_a_graph(step: Callable[[], list[torch.Tensor]], layers: int) -> Step:
+    """As an engine would run it, so that Python's overhead does not count against a peer."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):  # FlashInfer builds its kernels now, and keeps a workspace for each stream
+        step()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        outs = step()
+
+    def replay(captured: object = step) -> list[torch.Tensor]:  # the graph reads buffers that `step` keeps alive
+        graph.replay()
+        return outs
+
+    return Step(replay, layers, wait_for_torch)
+
+
+def _on_the_cpu(arrays: Any) -> Any:
+    return jax.device_put(jax.device_get(arrays), jax.devices("cpu")[0])

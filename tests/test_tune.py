@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
@@ -14,7 +16,7 @@ from jaxattn.backends.mosaic.backend import MosaicBackend
 from jaxattn.backends.mosaic.tiles import Tile
 from jaxattn.backends.target import Gpu, Target
 from jaxattn.cli import main
-from jaxattn.tuning import check, command
+from jaxattn.tuning import check, child, command
 from tests.cases import F32, Case
 
 H100 = Target("gpu", "NVIDIA H100 80GB HBM3", Gpu(90, 132))
@@ -89,6 +91,22 @@ def test_a_check_that_goes_badly_withdraws_a_pass(monkeypatch, on_check, told):
     assert main(["tune", "--backend", "mosaic", "--time-limit", "2"]) == 1
     assert explain().startswith("backend: triton") and told in explain()
     assert kernels("mosaic", H100).tuned == ()
+
+
+def test_a_check_that_crashes_does_not_hide_a_later_wrong_result(monkeypatch):
+    def ending_with(error):
+        def run(backend, small):
+            if error:
+                raise error
+
+        return types.SimpleNamespace(run=run)
+
+    checks = {"a": ending_with(OSError("crash")), "b": ending_with(check.WrongResult("off")), "c": ending_with(None)}
+    monkeypatch.setattr(child, "CHECKS", checks)
+    found = {}
+    with ThreadPoolExecutor(1) as pool, pytest.raises((OSError, check.WrongResult)):
+        child.run_checks("triton", list(checks), pool, found.update, small=True)
+    assert (found["failed"], found["wrong"], found["passed"]) == ("a", "b: off", "c")
 
 
 def test_only_wrong_results_turn_auto_away_from_triton():

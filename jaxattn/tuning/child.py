@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import json
 import sys
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from typing import Any
 
 from jaxattn.backends import kernels, verdicts
@@ -21,28 +22,42 @@ def main(stage: str, backend: str, head_dims: list[int], record: Callable[..., N
     if reason:
         return
     if stage == "check":
-        return _check(backend, small, record)
-    for head_dim in head_dims:
-        for found in sweep(kernels(backend, target), head_dim, small=small):
-            record(
-                launch=found.launch,
-                winner=dataclasses.asdict(found.winner),
-                winner_us=found.microseconds[found.winner],
-                default_us=found.microseconds[found.default],
-                all_us={str(tile): us for tile, us in found.microseconds.items()},
-                refused={str(tile): reason for tile, reason in found.refused.items()},
-            )
+        with ThreadPoolExecutor(4) as pool:
+            run_checks(backend, list(CHECKS)[: 1 if small else None], pool, record, small=small)
+    else:
+        for head_dim in head_dims:
+            run_sweep(backend, head_dim, record, small=small, profile=not small)
 
 
-def _check(backend: str, small: bool, record: Callable[..., None]) -> None:
-    with ThreadPoolExecutor(4) as pool:
-        names = list(CHECKS)[: 1 if small else None]
-        for name, future in [(name, pool.submit(CHECKS[name].run, backend, small=small)) for name in names]:
-            try:
-                future.result()
-            except WrongResult as error:
-                record(wrong=f"{name}: {error}")
-                raise
+def run_checks(backend: str, names: Sequence[str], pool: Executor, record: Callable[..., None], *, small: bool) -> None:
+    """Records each check as it ends. If any did not pass, raises the first error after the last check."""
+    futures = {pool.submit(CHECKS[name].run, backend, small=small): name for name in names}
+    errors = []
+    for future in as_completed(futures):
+        name, error = futures[future], future.exception()
+        if error is None:
+            record(passed=name)
+            continue
+        errors.append(error)
+        if isinstance(error, WrongResult):
+            record(wrong=f"{name}: {error}")
+        else:
+            record(failed=name, error="".join(traceback.format_exception(error)))
+    if errors:
+        raise errors[0]
+
+
+def run_sweep(backend: str, head_dim: int, record: Callable[..., None], *, small: bool, profile: bool) -> None:
+    for found in sweep(kernels(backend, current_target()), head_dim, small=small, profile=profile):
+        record(
+            launch=found.launch,
+            winner=dataclasses.asdict(found.winner),
+            winner_us=found.microseconds[found.winner],
+            default_us=found.microseconds[found.default],
+            all_us={str(tile): us for tile, us in found.microseconds.items()},
+            refused={str(tile): reason for tile, reason in found.refused.items()},
+            clock=found.clock,
+        )
 
 
 def _append(path: str, **finding: Any) -> None:

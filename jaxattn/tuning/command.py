@@ -41,7 +41,7 @@ def tune(backends: Sequence[str], head_dims: Sequence[int], seconds: float, *, d
     """Whether each backend that can run here passed. A dry run uses the interpreters, and stores nothing."""
     passed, refusals = [], []
     for backend in backends:
-        name = backend + "-interpret" * dry_run
+        name = f"{backend}-interpret" if dry_run else backend
         _say(f"{name}: checking against xla...")
         check = run_stage("check", name, head_dims, seconds)
         if not check.findings:
@@ -68,7 +68,9 @@ def _verdict(name: str, device: str, check: Outcome) -> str:
     if wrong := check.having("wrong"):
         _say(f"{name}: WRONG RESULTS on {device}", *(f"  {finding['wrong']}" for finding in wrong))
         return verdicts.WRONG
-    _say(f"{name}: {check.status} on {device}", *[_tail(check.log, 10)] * (check.status == "failed"))
+    _say(f"{name}: {check.status} on {device}")
+    if check.status == "failed":
+        _say(_tail(check.log, 10))
     return check.status
 
 
@@ -78,6 +80,8 @@ def _sweep(name: str, head_dims: Sequence[int], seconds: float) -> dict[str, dic
     for found in sweep.having("launch"):
         tile = ", ".join(f"{field} {value}" for field, value in found["winner"].items())
         times = f"{found['winner_us']:.1f} us a layer; the default takes {found['default_us']:.1f}"
+        if found.get("clock") == "wall":
+            times += "; by the wall clock, since the profiler did not work"
         _say(f"  {found['launch']}: {tile} ({'interpreted' if name.endswith('-interpret') else times})")
         for rival, reason in found["refused"].items():
             _say(f"    not {rival}: {reason}")

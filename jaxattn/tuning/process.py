@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-_GRACE = 4  # seconds
+GRACE = 4  # seconds between the interrupt and the kill
 
 
 def run_limited(
@@ -21,7 +21,7 @@ def run_limited(
         except subprocess.TimeoutExpired:
             os.killpg(child.pid, signal.SIGINT)  # so that it can report what it has
             with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(_GRACE)
+                child.wait(GRACE)
             return "timed out"
         finally:
             with contextlib.suppress(ProcessLookupError):

@@ -12,7 +12,8 @@ from jaxattn.attention import paged_problem
 from jaxattn.backends import xla
 from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
 from jaxattn.tuning.check import RAGGED, WrongResult, compare, poisoned
-from jaxattn.tuning.timing import interleaved, repeat
+from jaxattn.tuning.layers import Layers
+from jaxattn.tuning.timing import Step, measure
 
 _LAYERS, _ROUNDS = 16, 7
 _LEAST_GAIN = 1.02  # less than this may be noise
@@ -23,6 +24,7 @@ class Sweep(NamedTuple):
     default: Any
     microseconds: dict[Any, float]  # for a layer, by tile
     refused: dict[Any, str]
+    clock: str
 
     @property
     def winner(self) -> Any:
@@ -30,18 +32,20 @@ class Sweep(NamedTuple):
         return best if self.microseconds[best] * _LEAST_GAIN < self.microseconds[self.default] else self.default
 
 
-def sweep(kernels: Any, head_dim: int, *, small: bool) -> Iterator[Sweep]:
+def sweep(kernels: Any, head_dim: int, *, small: bool, profile: bool) -> Iterator[Sweep]:
     """`kernels` is a Triton or Mosaic backend. Decode and prefill are swept with a 16-bit cache, and then with fp8."""
     for fp8 in (False,) if small else (False, True):
         for wide, name in enumerate(("decode", "prefill")):
             timed, ragged = (dataclasses.replace(w, head_dim=head_dim, fp8=fp8) for w in (GPU_WORKLOADS[name], RAGGED))
-            yield _sweep(kernels, *((timed.shrunk(), ragged.shrunk()) if small else (timed, ragged)), wide, small)
+            if small:
+                timed, ragged = timed.shrunk(), ragged.shrunk()
+            yield _sweep(kernels, timed, ragged, wide, small, profile)
 
 
-def _sweep(kernels: Any, timed: Workload, ragged: Workload, wide: int, small: bool) -> Sweep:
+def _sweep(kernels: Any, timed: Workload, ragged: Workload, wide: int, small: bool, profile: bool) -> Sweep:
     launch, default = list(kernels.default_tiles(paged_problem(*timed.shapes())).items())[wide]
     tiles = [default, *default.rivals()[: 1 if small else None]]
-    layers, rounds = (1, 1) if small else (_LAYERS, _ROUNDS)
+    layers = Layers(timed, 1 if small else _LAYERS)
     # Without batch invariance the ragged batch would get a taller narrow tile than the one that is being tried.
     problem = paged_problem(*poisoned(ragged), return_lse=True, batch_invariant=not wide)
     want = xla.attend(problem)
@@ -49,7 +53,7 @@ def _sweep(kernels: Any, timed: Workload, ragged: Workload, wide: int, small: bo
     def prepare(tile: Any) -> Any:
         chosen = dataclasses.replace(kernels, tuned=((launch, tile),))
         compare(chosen.attend(chosen.plan(problem), problem), want)
-        return jax.jit(functools.partial(_step, chosen, layers)).lower(*timed.shapes()).compile()
+        return layers.compile(functools.partial(_attend, chosen))
 
     with ThreadPoolExecutor() as pool:
         futures = {tile: pool.submit(prepare, tile) for tile in tiles}
@@ -61,12 +65,12 @@ def _sweep(kernels: Any, timed: Workload, ragged: Workload, wide: int, small: bo
             if tile == default:
                 raise
             refused[tile] = str(error)
-    arguments = jax.block_until_ready(timed.arguments())
-    calls = {tile: lambda run=run: jax.block_until_ready(run(*arguments)) for tile, run in programs.items()}
-    return Sweep(launch, default, {t: s / layers * 1e6 for t, s in interleaved(calls, rounds).items()}, refused)
+    arguments = layers.arguments()
+    steps = {tile: Step(functools.partial(program, *arguments), layers.count) for tile, program in programs.items()}
+    timings = measure(steps, 1 if small else _ROUNDS, profile=profile)
+    return Sweep(launch, default, {tile: each.us for tile, each in timings.items()}, refused, timings[default].clock)
 
 
-def _step(kernels: Any, layers: int, *arguments: Any) -> list[jax.Array]:
+def _attend(kernels: Any, *arguments: Any) -> jax.Array:
     problem = paged_problem(*arguments)
-    plan = kernels.plan(problem)
-    return repeat(lambda q: kernels.attend(plan, dataclasses.replace(problem, q=q))[0], layers, problem.q)
+    return kernels.attend(kernels.plan(problem), problem)[0]

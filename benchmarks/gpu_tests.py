@@ -1,0 +1,75 @@
+"""The stages of `benchmarks.gpu_check` that run tests.
+
+Pytest reports at its end, which a test that hangs on the GPU never reaches. So each test's start and outcome is
+appended to a file at once, and the process that enforces the time limit counts them.
+"""
+
+import collections
+import dataclasses
+import os
+from typing import Any
+
+from benchmarks.gpu_run import Run, append
+
+OUTCOMES = "tests.jsonl"
+
+
+def conformance(run: Run) -> None:
+    files = ["tests/test_conformance.py", "tests/test_transformations.py"]
+    options = [*files, "--backends", run.backend, "--dist=loadgroup"]
+    if run.small:
+        options += ["-n1", "-k", "mixed_batch or fp8_worked"]
+    else:
+        options += [f"-n{max(2, min(14, (os.cpu_count() or 1) - 2))}"]
+    run_tests(run, options)
+
+
+def bridge(run: Run) -> None:
+    files = [f"tests/bridge/test_{name}.py" for name in ("dlpack", "shared", "operators", "streams")]
+    _marked_gpu(run, files, dry="test_both_directions", workers=0)  # alone on the GPU, so that a missing wait shows
+
+
+def flashinfer_parity(run: Run) -> None:
+    files = ["tests/test_parity.py", "tests/torch_backend/test_translate.py"]
+    _marked_gpu(run, files, dry="test_merging_empty_states", workers=min(10, os.cpu_count() or 1))  # each builds
+
+
+def _marked_gpu(run: Run, files: list[str], dry: str, workers: int) -> None:
+    """The tests marked `gpu`, none of which may skip. A dry run takes the CPU twins of those that match `dry`."""
+    choice = ["-m", "not gpu", "-k", dry] if run.dry else ["-m", "gpu", "--backends", "triton", f"-n{workers}"]
+    run_tests(run, [*files, *choice], may_skip=False)
+
+
+def run_tests(run: Run, options: list[str], *, may_skip: bool = True) -> None:
+    import pytest
+
+    if status := pytest.main([*options, "-v", "--tb=short"], plugins=[_Recorder(run, may_skip)]):
+        run.failures.append(f"pytest, with status {int(status)}")
+
+
+@dataclasses.dataclass(eq=False)
+class _Recorder:
+    """A pytest plugin."""
+
+    run: Run
+    may_skip: bool
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._save(nodeid, "unfinished")
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.when == "call" or not report.passed:
+            self._save(report.nodeid, report.outcome)
+        if report.failed or (report.skipped and not self.may_skip):
+            self.run.failures.append(report.nodeid)
+            self.run.record(failed=report.nodeid, error=report.longreprtext)
+
+    def _save(self, test: str, outcome: str) -> None:
+        append(self.run.out / OUTCOMES, **self.run.label, test=test, outcome=outcome)
+
+
+def summary(outcomes: list[dict[str, Any]]) -> dict[str, Any]:
+    last = {each["test"]: each["outcome"] for each in outcomes}
+    counts = collections.Counter(last.values())
+    unfinished = [test for test, outcome in last.items() if outcome == "unfinished"]
+    return {"tests": len(last), "failures": counts["failed"], "skipped": counts["skipped"], "unfinished": unfinished}
