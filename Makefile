@@ -12,8 +12,9 @@ QUICK := XLA_FLAGS=--xla_backend_optimization_level=0
 GPU_VENV ?= $(VENV)
 GPU_RUNNER ?=
 GPU_TESTS ?=
-GPU_FILES := tests/test_conformance.py tests/test_transformations.py tests/test_attention.py tests/test_cascade.py \
-	tests/test_tree.py tests/quant/test_products.py tests/backends/test_schedule.py tests/backends/test_platforms.py
+# The other files need several devices, or packages that the floor set lacks.
+GPU_FILES := $(addprefix tests/test_,conformance.py transformations.py attention.py cascade.py tree.py) \
+	$(addprefix tests/,quant/test_products.py quant/test_formats.py backends/test_schedule.py backends/test_platforms.py)
 
 # Trust the system's certificates, as pip does.
 export UV_SYSTEM_CERTS ?= 1

@@ -19,10 +19,10 @@ def exportable[T: type](cls: T) -> T:
         jax.export.register_namedtuple_serialization(cls, serialized_name=name)
         return cls
 
-    def from_children(static: Any, children: Any) -> Any:
+    def from_children(aux_data: Any, children: Any) -> Any:
         leaves = [jax.tree.structure(0)] * len(children)
         node = jax.tree_util.PyTreeDef.from_node_data_and_children(
-            jax.tree_util.default_registry, (cls, static), leaves
+            jax.tree_util.default_registry, (cls, aux_data), leaves
         )
         return node.unflatten(children)
 

@@ -11,7 +11,7 @@ import jaxattn as ja
 from tests.cases import BF16, Case, assert_close, bits
 from tests.transformations import ATTENTION, KERNELS, TRANSFORMATIONS, TRITON_ONLY, pick, stacked
 
-pytestmark = [pytest.mark.on_gpu, pytest.mark.usefixtures("gpu")]
+pytestmark = [pytest.mark.on_gpu, pytest.mark.floor, pytest.mark.usefixtures("gpu")]
 
 # With donation XLA may reuse an argument's memory for a result, which changes what is aliased.
 FORMS = [*((name, False) for name in TRANSFORMATIONS), ("scan", True), ("static_slices", True)]

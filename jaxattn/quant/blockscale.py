@@ -118,6 +118,7 @@ def _multiply(
         from jaxattn.quant import launches  # Triton is optional
 
         return launches.blockscale(x, weight, scales, weight_scales, dtype, route.gpu)
+    x = jax.lax.optimization_barrier(x)  # on a GPU, XLA would skip a rounding to fp8 that is widened again
     if len(weight_scales) != n:
         weight_scales = jnp.repeat(weight_scales, RUN, 0)[:n]
 

@@ -10,6 +10,8 @@ from jaxattn import quant
 from tests.quant import formats
 from tests.quant.formats import BF16, E4M3, MIDPOINTS, decode, f64, nibbles, normal
 
+pytestmark = pytest.mark.on_gpu
+
 equal = np.testing.assert_array_equal
 
 

@@ -14,6 +14,8 @@ from jaxattn.torch_backend import entry_points
 from jaxattn.torch_backend import quant as theirs
 from tests.quant.formats import E4M3, MIDPOINTS, f64, nibbles
 
+pytestmark = pytest.mark.floor
+
 E4M3_VALUES = f64(np.arange(127, dtype=np.uint8).view(E4M3))
 
 

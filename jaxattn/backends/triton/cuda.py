@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -101,7 +102,7 @@ def run(launch: Launch, gpu: Gpu) -> dict[str, jax.Array]:
     spared = () if launch.aliases else launch.pools
 
     @jax.custom_batching.sequential_vmap
-    def fenced(*operands: jax.Array) -> list[jax.Array]:
+    def fenced(*operands: jax.Array) -> Sequence[jax.Array]:
         named = zip(launch.operands, operands, strict=True)
         return fence(ffi(*(x if name in spared else fence(x) for name, x in named), opaque=opaque))
 

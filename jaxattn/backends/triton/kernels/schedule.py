@@ -97,9 +97,6 @@ def schedule_kernel(
     wait_for_inputs(S)
     program = tl.program_id(0).to(tl.int64)
     job = JobRow(*load_row(Jobs, program, len(JobRow._fields)))
-    if WidePieces is not None:
-        if program == 1:
-            WorkerStarts, Pieces, Merges = WideWorkerStarts, WidePieces, WideMerges
     Requests += program * num_requests * len(RequestRow._fields)
     Items += program * max_items * len(ItemRow._fields)
     Workers += program * S.block * len(WorkerRow._fields)
@@ -111,6 +108,25 @@ def schedule_kernel(
     tl.debug_barrier()
     total_cost = _list_items(job, Items, Requests, num_requests, num_items, S)
     tl.debug_barrier()
+    if program == 0:
+        _assign(job, WorkerStarts, Pieces, Merges, Workers, Items, num_items, total_cost, S)
+    elif WidePieces is not None:
+        _assign(job, WideWorkerStarts, WidePieces, WideMerges, Workers, Items, num_items, total_cost, S)
+
+
+@triton.jit
+def _assign(
+    job: JobRow,
+    WorkerStarts: tl.tensor,
+    Pieces: tl.tensor,
+    Merges: tl.tensor,
+    Workers: tl.tensor,
+    Items: tl.tensor,
+    num_items: tl.tensor,
+    total_cost: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Turn a job's items into its `Schedule`."""
     num_pieces = _share_out(job, Workers, WorkerStarts, Items, num_items, total_cost, S)
     tl.debug_barrier()
     _list_pieces(job, Pieces, Merges, Workers, WorkerStarts, Items, num_pieces, S)
