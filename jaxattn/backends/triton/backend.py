@@ -138,6 +138,7 @@ class TritonBackend:
                 "WIDE": wide.spec if wide else None,
             },
             num_warps=4,
+            max_registers=168 if wide else None,  # three blocks to an SM
         )
         results = self._run(launch)
         return results["Out"], results.get("Lse")

@@ -35,7 +35,7 @@ class Launch:
     constants: Mapping[str, Any]
     num_warps: int
     num_stages: int = 1
-    max_registers: int | None = None  # per thread; by default ptxas chooses
+    max_registers: int | None = None  # per thread. Without it ptxas may spill, so that more blocks share an SM.
     pools: tuple[str, ...] = ()  # the inputs that hold pages: see `fence`
 
     def __post_init__(self) -> None:

@@ -53,7 +53,7 @@ def schedule_launch(gpu: Gpu, jobs: Sequence[Job], lengths: Lengths, least_block
         },
         constants={"S": ScheduleSpec(block, gpu.capability)},
         num_warps=min(block // 32, _MOST_WARPS),
-        max_registers=128,  # left to itself, ptxas spills so that several blocks could share an SM
+        max_registers=128,
     )
 
 
