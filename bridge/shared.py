@@ -131,9 +131,9 @@ class SharedKVCache:
             if checks.is_traced(pools):
                 raise TypeError("shared.step cannot be called inside jax.jit, where its write would be lost")
             allocation.arrays, self._rest = pools, rest
-            # Torch reuses freed memory without regard for JAX's stream, and XLA does not promise to hold its inputs.
-            order.keep_until_done(pools, [leaf for leaf in jax.tree.leaves(args) if dlpack.is_import(leaf)])
             try:
+                # Torch reuses freed memory whatever JAX's stream is doing, and XLA does not promise to hold its inputs.
+                order.keep_until_done(pools, [leaf for leaf in jax.tree.leaves(args) if dlpack.is_import(leaf)])
                 if not allocation.settle():
                     raise RuntimeError("XLA moved the cache, although it was donated")
             except Exception as error:

@@ -1,5 +1,6 @@
 """The seam between the public calls and the backends."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -13,7 +14,7 @@ from jaxattn.backends import platforms, sharded, verdicts, xla
 from jaxattn.backends.portable import PortableBackend
 from jaxattn.backends.problem import Pages, Problem
 from jaxattn.backends.selection import Choice, choose
-from jaxattn.backends.target import Target, current_target
+from jaxattn.backends.target import Target, committed_device, current_target
 from jaxattn.pool import PoolData, halves
 
 
@@ -73,9 +74,13 @@ def attend(backend: str, problem: Problem) -> Any:
 def _attend(chosen: Any, problem: Problem) -> tuple[jax.Array, jax.Array | None]:
     run: Any = _all_padding
     if problem.q.size and problem.lengths.num_requests:
-        problem = _with_something_to_index(problem)
-        # The plan is made out here, where the lengths may still belong to a trace outside a loop over layers.
-        run = functools.partial(chosen.attend, chosen.plan(problem)) if chosen else xla.attend
+        device = committed_device(halves(problem.pages.data)[0])
+        problem, run = _with_something_to_index(problem), xla.attend
+        if chosen:
+            # The plan is made out here, where the lengths may still belong to a trace outside a loop over layers.
+            # Outside `jax.jit` it is a program of its own, which must run where the cache is.
+            with jax.default_device(device) if device else contextlib.nullcontext():
+                run = functools.partial(chosen.attend, chosen.plan(problem))
     return checks.forward_only("jaxattn's attention", run, problem)
 
 

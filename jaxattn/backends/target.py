@@ -32,13 +32,17 @@ class Target:
     gpu: Gpu | None  # NVIDIA only
 
 
+def committed_device(array: Any) -> Any:
+    """The device that an array is bound to. None if JAX may move it, or if it is traced."""
+    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.committed:
+        return next(iter(array.devices()))
+    return None
+
+
 def current_target(array: Any = None) -> Target:
     """The device of a mesh, or of an array that has one, as outside `jax.jit`; otherwise JAX's default device."""
-    if isinstance(array, jax.sharding.Mesh):
-        device = array.devices.flat[0]
-    elif isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.committed:
-        device = next(iter(array.devices()))
-    else:
+    device = array.devices.flat[0] if isinstance(array, jax.sharding.Mesh) else committed_device(array)
+    if device is None:
         device = jax.config.values["jax_default_device"]
         if device is None or isinstance(device, str):
             device = jax.local_devices(backend=device)[0]

@@ -59,6 +59,15 @@ def test_one_jitted_function_serves_the_gpu_and_the_host(gpu, name):
         call.verify(jitted(*arguments))
 
 
+@pytest.mark.on_gpu
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit, jax.disable_jit()], ids=["eager", "jit", "jit disabled"])
+def test_a_cache_on_the_gpu_is_scheduled_there_when_the_default_device_is_the_host(gpu, wrap):
+    case = Case([(1, 40), (18, 30)], dim=64)
+    cache = jax.device_put(case.cache(), gpu)
+    with jax.default_device(jax.devices("cpu")[0]):
+        case.verify(wrap(lambda batch: ja.paged_attention(case.q, cache, batch, return_lse=True))(case.batch()))
+
+
 @pytest.mark.machine_code
 @pytest.mark.parametrize(("name", "backend_name"), [("write", "triton"), ("decode", "mosaic"), ("fp4", "triton")])
 def test_a_named_gpu_backend_refuses_the_host(name, backend_name):
