@@ -17,6 +17,7 @@ from jaxattn.backends.triton.backend import TritonBackend
 from jaxattn.offline.replay import plan_on_host, worker_loads
 from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
 from jaxattn.options import Window
+from tests.cases import Case
 
 REQUESTS, TOKENS = 24, 3000
 NARROW = Job(1, 16, 16, 64, 264, group=3, kv_heads=5, window=Window(None, 0), batch_invariant=False)
@@ -124,6 +125,11 @@ def test_bad_lengths_are_read_as_the_xla_backend_reads_them(wild):
     assert plan.owned.tolist() == [5, starts[-1] + query_lens[-1]]
     for job, schedule in zip([NARROW, WIDE], plan.schedules, strict=True):
         check_schedule(job, lengths, schedule)
+
+
+def test_attention_for_8192_requests(backend, gpu):
+    """The interpreters would take many minutes."""
+    Case([(1, 3000), (40, 300), *((1, i % 23) for i in range(8190))], heads=2, kv_heads=1, dim=64).check(backend)
 
 
 WORKLOADS = GPU_WORKLOADS | {
