@@ -153,5 +153,5 @@ def test_report(capsys):
     assert main(["report", "--workload", "long", "--backend", "triton", "mosaic"]) == 0
     out = capsys.readouterr().out
     assert "536,870,920 updated in place, all in CUDA graphs" in out
-    triton, mosaic = ["write", "schedule", "attention", "merge"], ["write", "schedule", "merge", "mosaic_decode"]
+    triton, mosaic = ["write", "schedule", "attention", "merge"], ["schedule", "write", "merge", "mosaic_decode"]
     assert re.findall(r"^  (\w+?)(?:_kernel)? +\d+ +\d+ +0 ", out, re.MULTILINE) == [*triton, *mosaic]
