@@ -113,3 +113,16 @@ def test_validate_and_run_time_checks_name_the_request_and_the_value(monkeypatch
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("requests", [40, 3000, 20_000], ids=["all pairs", "by platform", "always searched"])
+def test_slots_and_positions_at_every_size_of_batch(requests):
+    rng = np.random.default_rng(0)
+    query_lens, contexts = rng.integers(0, 4, requests), rng.integers(0, 5, requests)
+    table = rng.permutation(2 * requests).reshape(requests, 2)
+    batch = ja.Batch.from_lengths(query_lens, contexts + query_lens, table)
+    owners = np.repeat(np.arange(requests), query_lens)
+    positions = np.concatenate([context + np.arange(n) for context, n in zip(contexts, query_lens, strict=True)])
+    slots = table[owners, positions // 4] * 4 + positions % 4
+    np.testing.assert_array_equal(batch.positions(len(owners) + 2), [*positions, 0, 0])
+    np.testing.assert_array_equal(batch.slots(len(owners) + 2, 4), [*slots, -1, -1])
