@@ -13,8 +13,8 @@ GPU_VENV ?= $(VENV)
 GPU_RUNNER ?=
 GPU_TESTS ?=
 # The other files need several devices, or packages that the floor set lacks.
-GPU_FILES := $(addprefix tests/test_,conformance.py transformations.py attention.py cascade.py tree.py) \
-	$(addprefix tests/,quant/test_products.py quant/test_formats.py backends/test_schedule.py backends/test_platforms.py)
+GPU_FILES := tests/attention tests/backends/test_conformance.py tests/backends/test_transformations.py \
+	tests/backends/test_platforms.py tests/backends/planning tests/quant/test_products.py tests/quant/test_formats.py
 
 # Trust the system's certificates, as pip does.
 export UV_SYSTEM_CERTS ?= 1
@@ -52,7 +52,7 @@ lint: $(VENV)/.flashinfer
 	$(VENV)/bin/mypy
 
 test-floor: $(FLOOR)/.all
-	$(FLOOR)/bin/python $(PYTEST) -m floor --ignore tests/models --ignore tests/serving --ignore tests/test_cli.py \
+	$(FLOOR)/bin/python $(PYTEST) -m floor --ignore tests/models --ignore tests/serving --ignore tests/engine --ignore tests/cli/test_commands.py \
 		--ignore tests/bridge/test_hf.py --ignore tests/compat
 
 dry-run: $(FLOOR)/.all

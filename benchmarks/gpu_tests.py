@@ -15,7 +15,7 @@ OUTCOMES = "tests.jsonl"
 
 
 def conformance(run: Run) -> None:
-    files = ["tests/test_conformance.py", "tests/test_transformations.py"]
+    files = ["tests/backends/test_conformance.py", "tests/backends/test_transformations.py"]
     options = [*files, "--backends", run.backend, "--dist=loadgroup"]
     if run.small:
         options += ["-n1", "-k", "mixed_batch or fp8_worked"]
@@ -30,7 +30,7 @@ def bridge(run: Run) -> None:
 
 
 def flashinfer_parity(run: Run) -> None:
-    files = ["tests/test_parity.py", "tests/torch_backend/test_translate.py"]
+    files = ["tests/torch_backend/test_parity.py", "tests/torch_backend/test_translate.py"]
     _marked_gpu(run, files, dry="test_merging_empty_states", workers=min(10, os.cpu_count() or 1))  # each builds
 
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 import transformers
 
-from jaxattn.cli import DEFAULT_MODEL
+from jaxattn.cli.commands import DEFAULT_MODEL
+from jaxattn.engine.engine import PAGE_SIZE, Engine, Settings
 from jaxattn.models.checkpoint import Checkpoint
 from jaxattn.models.config import Config
 from jaxattn.models.llama import Llama
-from jaxattn.serving.engine import PAGE_SIZE, Engine, Settings
 from jaxattn.tuning.timing import interleaved
 
 TARGET, PROMPTS, NEW_TOKENS = 1.5, 32, 32

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 import torch
 
-from jaxattn import checks
-from jaxattn.batch import Batch
 from jaxattn.bridge import calls, dlpack, streams
 from jaxattn.bridge.hf_mask import Mask, PagedOffset, read_mask
 from jaxattn.bridge.shared import SharedKVCache
-from jaxattn.cache import KVCache
+from jaxattn.cache.batch import Batch
+from jaxattn.cache.kv_cache import KVCache
+from jaxattn.core import checks
 from jaxattn.torch_common import dtypes, pages
 
 try:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from jaxattn import attention
-from jaxattn.batch import Batch
 from jaxattn.bridge import dlpack, streams, views
-from jaxattn.cache import KVCache
+from jaxattn.cache.batch import Batch
+from jaxattn.cache.kv_cache import KVCache
 from jaxattn.torch_common import dtypes, pages, values
 from jaxattn.torch_common.arguments import Options, Storage
 

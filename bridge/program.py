@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import torch
 
-from jaxattn.cache import KVCache
+from jaxattn.cache.kv_cache import KVCache
 
 _HLO_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "uint8": "u8"}
 

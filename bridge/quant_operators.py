@@ -9,8 +9,9 @@ import jax
 import torch
 from torch import Tensor
 
-from jaxattn import checks, quant
+from jaxattn import quant
 from jaxattn.bridge import dlpack, streams
+from jaxattn.core import checks
 from jaxattn.quant.common import one_of
 from jaxattn.quant.fp4 import check_row_counts
 from jaxattn.quant.layouts import SCALE_LAYOUTS, buffer_shape

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import torch as pt  # the class below has a method named `torch`
 
-from jaxattn import checks
 from jaxattn.bridge import dlpack, memory, private, program, streams
 from jaxattn.bridge.allocation import Allocation, InUseError, lent
 from jaxattn.bridge.views import ReadOnlyKVCache, jax_scales
-from jaxattn.cache import KVCache
+from jaxattn.cache.kv_cache import KVCache
+from jaxattn.core import checks
 from jaxattn.torch_common import arguments, pages
 
 _MAX_PROGRAMS = 64

@@ -7,9 +7,9 @@ import jax
 import torch
 
 from jaxattn.bridge import dlpack, streams
-from jaxattn.cache import KVCache
-from jaxattn.pool import Pool, axis_names
-from jaxattn.serialisation import exportable
+from jaxattn.cache.kv_cache import KVCache
+from jaxattn.core.pool import Pool, axis_names
+from jaxattn.core.serialisation import exportable
 from jaxattn.torch_common import arguments, pages
 from jaxattn.torch_common.arguments import Storage
 

@@ -2,14 +2,11 @@
 
 from jaxattn import checkout as _checkout
 from jaxattn import driverless as _driverless
+from jaxattn import moved as _moved
 from jaxattn import quant
-from jaxattn.attention import explain, paged_attention, varlen_attention
-from jaxattn.batch import Batch
-from jaxattn.cache import KVCache, swap_pages
-from jaxattn.cascade import cascade_attention
-from jaxattn.merge import merge_states
-from jaxattn.sharding import CacheSharding
-from jaxattn.tree import keep_path
+from jaxattn.attention import cascade_attention, explain, keep_path, merge_states, paged_attention, varlen_attention
+from jaxattn.cache import Batch, KVCache, swap_pages
+from jaxattn.core.sharding import CacheSharding
 
 __all__ = [
     "Batch",
@@ -27,3 +24,4 @@ __all__ = [
 
 _checkout.find_torch_packages()
 _driverless.skip_cuda_version_check()
+_moved.keep_released_paths()

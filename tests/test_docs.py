@@ -33,7 +33,7 @@ def test_manual(page):
     assert run_examples(ROOT / "docs" / page).keys() - {"__builtins__"}
 
 
-@pytest.mark.parametrize("module", [jaxattn.batch, jaxattn.cache])
+@pytest.mark.parametrize("module", [jaxattn.cache.batch, jaxattn.cache.kv_cache])
 def test_docstrings(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed

@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from jaxattn.batch import check_offsets
-from jaxattn.pool import Pool
+from jaxattn.cache.batch import check_offsets
+from jaxattn.core.pool import Pool
 from jaxattn.torch_common import arguments, dtypes, pages, values
 from jaxattn.torch_common.arguments import Options, Storage
 from jaxattn.torch_common.pages import Pages

@@ -6,8 +6,8 @@ from typing import Self
 
 import torch
 
-from jaxattn import checks
-from jaxattn.pool import Pool
+from jaxattn.core import checks
+from jaxattn.core.pool import Pool
 from jaxattn.torch_common import dtypes, values
 from jaxattn.torch_common.arguments import Options, Storage
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import torch
 
-from jaxattn import checks
+from jaxattn.core import checks
 
 
 def int32(name: str, indices: torch.Tensor) -> torch.Tensor:

@@ -8,10 +8,10 @@ import jax
 from jax import lax
 
 from jaxattn.backends import xla
+from jaxattn.backends.planning.schedule import Plan
 from jaxattn.backends.problem import Pages, Problem
-from jaxattn.backends.schedule import Plan
-from jaxattn.placement import per_device
-from jaxattn.pool import PoolData
+from jaxattn.core.placement import per_device
+from jaxattn.core.pool import PoolData
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.options import Options, Window, static_field
-from jaxattn.pool import Pool, PoolData
-from jaxattn.quant import fp8
-from jaxattn.ragged import running_maximum
-from jaxattn.sharding import CacheSharding
+from jaxattn.core import fp8
+from jaxattn.core.options import Options, Window, static_field
+from jaxattn.core.pool import Pool, PoolData
+from jaxattn.core.ragged import running_maximum
+from jaxattn.core.sharding import CacheSharding
 
 
 @jax.tree_util.register_dataclass

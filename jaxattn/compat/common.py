@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn import checks
-from jaxattn.cache import KVCache
-from jaxattn.quant import fp8
+from jaxattn.cache.kv_cache import KVCache
+from jaxattn.core import checks, fp8
 
 
 def only_defaults[F: Callable[..., Any]](names: str) -> Callable[[F], F]:

@@ -12,15 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn import checks
-from jaxattn.attention import paged_attention, varlen_attention
-from jaxattn.batch import Batch
-from jaxattn.cache import KVCache
+from jaxattn.attention.calls import paged_attention, varlen_attention
+from jaxattn.attention.descale import Descales, per_row
+from jaxattn.cache.batch import Batch
+from jaxattn.cache.kv_cache import KVCache
 from jaxattn.compat.common import distance, only_defaults, output_dtype, query_scale, store, wrap
-from jaxattn.descale import Descales, per_row
-from jaxattn.pool import DTYPE_NAMES
-from jaxattn.quant import fp8
-from jaxattn.ragged import offsets
+from jaxattn.core import checks, fp8
+from jaxattn.core.pool import DTYPE_NAMES
+from jaxattn.core.ragged import offsets
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache", "reshape_and_cache_flash"]
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn import checks
-from jaxattn.batch import Batch
+from jaxattn.attention.merge import merge_states
+from jaxattn.cache.batch import Batch
 from jaxattn.compat.common import distance, only_defaults, output_dtype, query_scale, store, wrap
 from jaxattn.compat.flashinfer_wrappers import (
     BatchDecodeWithPagedKVCacheWrapper,
@@ -22,7 +22,7 @@ from jaxattn.compat.flashinfer_wrappers import (
     check_lse,
     in_base_2,
 )
-from jaxattn.merge import merge_states
+from jaxattn.core import checks
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",

@@ -10,16 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn import checks
-from jaxattn.attention import paged_attention
+from jaxattn.attention.calls import paged_attention
 from jaxattn.backends.selection import BACKENDS
-from jaxattn.batch import Batch
-from jaxattn.cache import KVCache
+from jaxattn.cache.batch import Batch
+from jaxattn.cache.kv_cache import KVCache
 from jaxattn.compat.common import distance, only_defaults, output_dtype, parse_dtype, query_scale, wrap
-from jaxattn.options import static_field
-from jaxattn.pool import axis_names
-from jaxattn.quant import fp8
-from jaxattn.serialisation import exportable
+from jaxattn.core import checks, fp8
+from jaxattn.core.options import static_field
+from jaxattn.core.pool import axis_names
+from jaxattn.core.serialisation import exportable
 
 # What the decode wrapper's `plan` takes by position, after `page_size`.
 _DECODE_POSITIONAL = (

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxattn.pool import check_head_dim
+from jaxattn.core.pool import check_head_dim
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 

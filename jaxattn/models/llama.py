@@ -12,13 +12,13 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxattn.attention import paged_attention
-from jaxattn.batch import Batch
-from jaxattn.cache import KVCache
-from jaxattn.cascade import cascade_attention
+from jaxattn.attention.calls import paged_attention
+from jaxattn.attention.cascade import cascade_attention
+from jaxattn.cache.batch import Batch
+from jaxattn.cache.kv_cache import KVCache
+from jaxattn.core.options import static_field
+from jaxattn.core.sharding import CacheSharding
 from jaxattn.models.config import Config
-from jaxattn.options import static_field
-from jaxattn.sharding import CacheSharding
 
 type Layer = dict[str, jax.Array]
 type Reader = Callable[[str, tuple[int, ...]], Any]

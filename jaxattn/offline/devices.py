@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from jax.experimental import topologies
 
-from jaxattn import checks
 from jaxattn.backends.target import Gpu
+from jaxattn.core import checks
 
 
 class Card(NamedTuple):

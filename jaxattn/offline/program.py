@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxattn.cache import KVCache
+from jaxattn.cache.kv_cache import KVCache
 from jaxattn.offline import mosaic
 from jaxattn.offline.devices import card, describe_gpu
 from jaxattn.offline.machine_code import KernelReport, assemble

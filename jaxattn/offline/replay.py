@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxattn.attention import paged_problem
-from jaxattn.backends import kernels
+from jaxattn.attention.calls import paged_problem
+from jaxattn.backends.dispatch import kernels
+from jaxattn.backends.planning.schedule import PIECE_OVERHEAD, Job, Piece, Plan, Schedule
 from jaxattn.backends.problem import Lengths
-from jaxattn.backends.schedule import PIECE_OVERHEAD, Job, Piece, Plan, Schedule
 from jaxattn.backends.selection import choose
 from jaxattn.backends.target import Gpu, Target
-from jaxattn.batch import Batch
-from jaxattn.cache import KVCache
+from jaxattn.cache.batch import Batch
+from jaxattn.cache.kv_cache import KVCache
 from jaxattn.offline.devices import card
 
 
@@ -43,7 +43,8 @@ def balance(
 
 def plan_on_host(gpu: Gpu, jobs: Sequence[Job], lengths: Lengths, least_block: int = 8192) -> Plan:
     """What the schedule's kernel gives, in the interpreter, which is quickest with large blocks."""
-    from jaxattn.backends.triton import interpreter, planning  # Triton is optional
+    from jaxattn.backends.interpret import triton as interpreter  # Triton is optional
+    from jaxattn.backends.triton import scheduling as planning
 
     launch = planning.schedule_launch(gpu, jobs, lengths, least_block)
     return planning.read_plan(interpreter.run_on_host(launch))

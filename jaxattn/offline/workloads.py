@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxattn.attention import paged_attention
-from jaxattn.batch import Batch
-from jaxattn.cache import KVCache
-from jaxattn.cascade import cascade_attention
+from jaxattn.attention.calls import paged_attention
+from jaxattn.attention.cascade import cascade_attention
+from jaxattn.cache.batch import Batch
+from jaxattn.cache.kv_cache import KVCache
 
 _DISTINCT_PAGES = 509
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxattn import checks
-from jaxattn.quant import fp8, routes
+from jaxattn.core import checks, fp8
+from jaxattn.quant import routes
 from jaxattn.quant.common import (
     BF16,
     F32,

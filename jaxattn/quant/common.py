@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattn import checks, placement
+from jaxattn.core import checks, placement
 
 BF16, F16, F32, U8 = map(jnp.dtype, ("bfloat16", "float16", "float32", "uint8"))
 E8M0 = jnp.dtype(jnp.float8_e8m0fnu)

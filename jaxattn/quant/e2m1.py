@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn.quant import fp8
+from jaxattn.core import fp8
 from jaxattn.quant.common import F32, U8, absmax, finite
 
 NV_BLOCK, MX_BLOCK = 16, 32

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxattn import checks
+from jaxattn.core import checks
 from jaxattn.quant import e2m1, layouts
 from jaxattn.quant.common import FLOATS, U8, absmax, compiled, finite, multiple, one_of, rounded
 from jaxattn.quant.e2m1 import MX_BLOCK, NV_BLOCK

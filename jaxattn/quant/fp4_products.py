@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxattn import checks
-from jaxattn.quant import e2m1, fp8, layouts, routes
+from jaxattn.core import checks, fp8
+from jaxattn.quant import e2m1, layouts, routes
 from jaxattn.quant.common import E8M0, F32, FLOATS, U8, compiled, multiple, multiplier, one_of, same_size
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxattn import checks
-from jaxattn.quant import fp8, routes
+from jaxattn.core import checks, fp8
+from jaxattn.quant import routes
 from jaxattn.quant.common import F32, FLOATS, compiled, multiplier, one_of, rounded, same_size
 
 # The last three are FlashInfer's kernels, which all take the same operands.

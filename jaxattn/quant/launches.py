@@ -110,7 +110,7 @@ def _run(
         num_stages=tile.num_stages,
     )
     if gpu is None:
-        from jaxattn.backends.triton import interpreter
+        from jaxattn.backends.interpret import triton as interpreter
 
         parts = interpreter.run(launch)["Out"]
     else:

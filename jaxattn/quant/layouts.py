@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn import checks
-from jaxattn.quant import fp8
+from jaxattn.core import checks, fp8
 from jaxattn.quant.common import E8M0, FLOATS, U8, multiple, one_of
 
 SCALE_LAYOUTS = ("128x4", "8x4", "linear")

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxattn import checks
+from jaxattn.core import checks
 
 
 class Bucket(NamedTuple):

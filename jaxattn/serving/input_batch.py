@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn import checks
-from jaxattn.ragged import owners
-from jaxattn.serialisation import exportable
+from jaxattn.core import checks
+from jaxattn.core.ragged import owners
+from jaxattn.core.serialisation import exportable
 
 __all__ = [
     "InputBatch",

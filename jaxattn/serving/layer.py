@@ -8,16 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxattn import checks
-from jaxattn.attention import paged_attention, varlen_attention
-from jaxattn.batch import Batch
-from jaxattn.cache import KVCache
-from jaxattn.checks import Floats, Indices
-from jaxattn.descale import Descales, per_row
-from jaxattn.options import QUERY_DTYPES
-from jaxattn.pool import FLOAT_DTYPES
-from jaxattn.quant import fp8
-from jaxattn.serialisation import exportable
+from jaxattn.attention.calls import paged_attention, varlen_attention
+from jaxattn.attention.descale import Descales, per_row
+from jaxattn.cache.batch import Batch
+from jaxattn.cache.kv_cache import KVCache
+from jaxattn.core import checks, fp8
+from jaxattn.core.checks import Floats, Indices
+from jaxattn.core.options import QUERY_DTYPES
+from jaxattn.core.pool import FLOAT_DTYPES
+from jaxattn.core.serialisation import exportable
 from jaxattn.serving.step import Step
 
 Kind = Literal["decoder", "encoder", "encoder_only", "cross"]

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jaxattn import checks
+from jaxattn.core import checks
 
 
 class Move(NamedTuple):

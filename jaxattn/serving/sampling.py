@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn import checks
-from jaxattn.checks import Indices
+from jaxattn.core import checks
+from jaxattn.core.checks import Indices
 
 
 def check_sampling(temperature: float, top_p: float) -> None:

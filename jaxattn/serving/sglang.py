@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn import checks
-from jaxattn.batch import Batch
-from jaxattn.checks import Indices
-from jaxattn.ragged import offsets
+from jaxattn.cache.batch import Batch
+from jaxattn.core import checks
+from jaxattn.core.checks import Indices
+from jaxattn.core.ragged import offsets
 from jaxattn.serving.step import Step
 
 __all__ = ["Mode", "layers_mapping", "make_draft_steps", "make_step"]

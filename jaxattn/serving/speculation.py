@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn import checks
+from jaxattn.core import checks
 
 
 def lookup_drafts(tokens: Sequence[int], count: int, *, longest_match: int = 4) -> list[int]:

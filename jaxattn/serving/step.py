@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn import checks
-from jaxattn.batch import Batch
-from jaxattn.checks import Indices
-from jaxattn.ragged import offsets
-from jaxattn.serialisation import exportable
+from jaxattn.cache.batch import Batch
+from jaxattn.core import checks
+from jaxattn.core.checks import Indices
+from jaxattn.core.ragged import offsets
+from jaxattn.core.serialisation import exportable
 from jaxattn.serving.buckets import Bucket, Buckets
 
 type Placeholders = Mapping[str, Sequence[Sequence[tuple[int, int]]]]

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.attention import paged_attention, varlen_attention
-from jaxattn.batch import Batch
-from jaxattn.cache import KVCache
+from jaxattn.attention.calls import paged_attention, varlen_attention
+from jaxattn.cache.batch import Batch
+from jaxattn.cache.kv_cache import KVCache
 from jaxattn.offline.workloads import Workload
 
 _TOLERANCE = 2e-2  # for each token: twice what either backend is allowed in bfloat16

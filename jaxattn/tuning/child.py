@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from typing import Any
 
-from jaxattn.backends import kernels, verdicts
+from jaxattn.backends import verdicts
+from jaxattn.backends.dispatch import kernels
 from jaxattn.backends.selection import refusal
 from jaxattn.backends.target import current_target
 from jaxattn.tuning.check import CHECKS, WrongResult

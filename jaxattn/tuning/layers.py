@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxattn.batch import Batch
-from jaxattn.cache import KVCache
+from jaxattn.cache.batch import Batch
+from jaxattn.cache.kv_cache import KVCache
 from jaxattn.offline.workloads import Workload
 
 COLD_BYTES = 256 * 2**20  # five times an H100's L2

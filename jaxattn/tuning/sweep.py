@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxattn.attention import paged_problem
+from jaxattn.attention.calls import paged_problem
 from jaxattn.backends import xla
 from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
 from jaxattn.tuning.check import RAGGED, WrongResult, compare, poisoned

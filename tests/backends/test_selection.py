@@ -53,7 +53,7 @@ def test_a_named_backend_that_cannot_run_gives_the_remedy():
 
 def warnings_on(arch, case, backend="auto"):
     arguments = case.q, case.cache(), case.batch()
-    problem, described = ja.attention.paged_problem(*arguments), offline.devices.card(arch)
+    problem, described = ja.attention.calls.paged_problem(*arguments), offline.devices.card(arch)
     with warnings.catch_warnings(record=True, action="always") as caught:
         selection.choose(backend, Target("gpu", described.name, described.gpu), problem).require()
     return [str(warning.message) for warning in caught]

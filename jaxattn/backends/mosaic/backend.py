@@ -7,18 +7,19 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxattn.backends import plan as plans
-from jaxattn.backends.mosaic import interpreter, tiles
+from jaxattn.backends.interpret import mosaic as interpreter
+from jaxattn.backends.mosaic import tiles
 from jaxattn.backends.mosaic.kernels.attention import attention
 from jaxattn.backends.mosaic.kernels.spec import Operands, Results, Spec
 from jaxattn.backends.mosaic.tiles import Tile
+from jaxattn.backends.planning import jobs as plans
+from jaxattn.backends.planning.schedule import Job, Plan, Schedule
 from jaxattn.backends.problem import Pages, Problem
-from jaxattn.backends.schedule import Job, Plan, Schedule
 from jaxattn.backends.target import Gpu
 from jaxattn.backends.triton.backend import Partials, TritonBackend
-from jaxattn.checks import INT32_MAX, numpy_rules
-from jaxattn.placement import per_device
-from jaxattn.pool import Pool, PoolData, halves
+from jaxattn.core.checks import INT32_MAX, numpy_rules
+from jaxattn.core.placement import per_device
+from jaxattn.core.pool import Pool, PoolData, halves
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,21 +11,23 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from jaxattn.backends import plan as plans
-from jaxattn.backends.hoist import hoisted
+from jaxattn.backends.interpret import triton as interpreter
+from jaxattn.backends.planning import jobs as plans
+from jaxattn.backends.planning.schedule import Job, Plan, Schedule
 from jaxattn.backends.problem import Lengths, Pages, Problem
-from jaxattn.backends.schedule import Job, Plan, Schedule
 from jaxattn.backends.target import Gpu
-from jaxattn.backends.triton import cuda, interpreter, planning
+from jaxattn.backends.triton import cuda
+from jaxattn.backends.triton import scheduling as planning
 from jaxattn.backends.triton.kernels.attention import attention_kernel
 from jaxattn.backends.triton.kernels.merge import merge_kernel
 from jaxattn.backends.triton.kernels.spec import AttentionSpec, MergeSpec, PartialSpec, PoolSpec
 from jaxattn.backends.triton.kernels.write import write_kernel
 from jaxattn.backends.triton.launch import Launch, type_name
 from jaxattn.backends.triton.tiles import Tile, narrow_tile, wide_tile
-from jaxattn.placement import per_device
-from jaxattn.pool import PoolData, halves
-from jaxattn.quant import fp8
+from jaxattn.core import fp8
+from jaxattn.core.hoist import hoisted
+from jaxattn.core.placement import per_device
+from jaxattn.core.pool import PoolData, halves
 
 # The interpreter runs an H100's tiles on a few SMs, so that small inputs are cut and merged too.
 _INTERPRETED_GPU = Gpu(capability=90, num_sms=3)

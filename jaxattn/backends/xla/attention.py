@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn import indexing
 from jaxattn.backends.problem import Problem, key_range, widen
 from jaxattn.backends.xla.products import dot
-from jaxattn.checks import numpy_rules
-from jaxattn.placement import per_device
-from jaxattn.pool import halves
-from jaxattn.quant import fp8
-from jaxattn.ragged import offsets, owners
+from jaxattn.core import fp8, indexing
+from jaxattn.core.checks import numpy_rules
+from jaxattn.core.placement import per_device
+from jaxattn.core.pool import halves
+from jaxattn.core.ragged import offsets, owners
 
 F32 = jnp.float32
 _NO_MAXIMUM = -1e30  # finite, so that a row which has seen no key never computes inf - inf

@@ -2,10 +2,9 @@
 
 import jax
 
-from jaxattn import indexing
 from jaxattn.backends.problem import Pages
-from jaxattn.pool import PoolData
-from jaxattn.quant import fp8
+from jaxattn.core import fp8, indexing
+from jaxattn.core.pool import PoolData
 
 
 @jax.jit

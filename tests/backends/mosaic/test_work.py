@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jaxattn as ja
+from jaxattn.backends.interpret.traffic import count_traffic
 from jaxattn.backends.mosaic.backend import MosaicBackend
 from jaxattn.backends.target import Gpu
-from jaxattn.backends.traffic import count_traffic
 from jaxattn.offline.workloads import Workload
 from tests.cases import BF16, E5M2, F32, Case
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.backends.mosaic.tiles import PANEL, WGMMA_ROWS, Tile
-from jaxattn.options import Window
-from jaxattn.pool import Pool
+from jaxattn.core.options import Window
+from jaxattn.core.pool import Pool
 
 type Ref = Any  # Pallas has no public type for a view of a reference
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxattn.backends.mosaic.kernels.spec import Operands, Spec
-from jaxattn.backends.schedule import Piece
+from jaxattn.backends.planning.schedule import Piece
 
 type Work = Piece[jax.Array]
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from jaxattn.backends.schedule import Merge
+from jaxattn.backends.planning.schedule import Merge
 from jaxattn.backends.triton.kernels.common import NO_MAXIMUM, in_head, load_row, store_result, wait_for_inputs
 
 _FILL_ROWS = tl.constexpr(32)

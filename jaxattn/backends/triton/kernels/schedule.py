@@ -9,8 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jaxattn.backends import schedule
-from jaxattn.backends.schedule import Merge, Piece
+from jaxattn.backends.planning import schedule
+from jaxattn.backends.planning.schedule import Merge, Piece
 from jaxattn.backends.triton.kernels.common import larger, load_row, store_row, wait_for_inputs
 
 _PIECE_OVERHEAD = tl.constexpr(schedule.PIECE_OVERHEAD)

@@ -1,0 +1,73 @@
+"""Attention for groups of requests that begin with the same pages, which are then read once for each group."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxattn.attention.calls import paged_attention, paged_problem
+from jaxattn.attention.merge import merge_states
+from jaxattn.cache.batch import Batch, check_offsets
+from jaxattn.cache.kv_cache import KVCache
+from jaxattn.core import checks, placement
+from jaxattn.core.checks import Indices
+from jaxattn.core.hoist import hoisted
+from jaxattn.core.ragged import owners, running_maximum
+
+
+def cascade_attention(q: ArrayLike, cache: KVCache, batch: Batch, group_start_loc: Indices, **options: Any) -> Any:
+    """The result of `paged_attention(q, cache, batch, **options)`, with less reading where prefixes are shared.
+
+    Group `g` is the requests from `group_start_loc[g]` up to `group_start_loc[g + 1]`. Other requests are in no group.
+    A group's prefix is found on the device: the leading pages that all its requests have in common, and that none of
+    them is still writing. So a poor grouping costs time, but never changes the result.
+
+    Windows, ALiBi, a `q_scale` for each request and `batch_invariant` are refused.
+    """
+    whole = paged_problem(q, cache, batch, **{name: x for name, x in options.items() if name != "backend"})
+    parsed, sharding = whole.options, cache.sharding
+    for name, used in {
+        "a window": parsed.window.left is not None,
+        "alibi_slopes": parsed.alibi_slopes is not None,
+        "a q_scale for each request": parsed.q_scale is not None and parsed.q_scale.ndim,
+        "batch_invariant": parsed.batch_invariant,
+        "a cache that is sharded by requests": sharding and sharding.requests,
+    }.items():
+        if used:
+            raise NotImplementedError(f"cascade_attention does not take {name}; use paged_attention")
+    groups = checks.indices("group_start_loc", group_start_loc, 1)
+    if not groups.size:
+        raise ValueError("group_start_loc must have shape [G + 1], got (0,)")
+    if checks.checking() or not checks.is_traced(groups):
+        checks.on_host(functools.partial(check_offsets, "group_start_loc", limit=batch.num_requests), groups)
+    if groups.size == 1 or not batch.block_table.size:
+        return paged_attention(q, cache, batch, **options)
+
+    prefixes, suffixes = hoisted(lambda inputs: _split(*inputs, cache.page_size), (batch, groups))
+    # Without a window or ALiBi, positions within a tree change nothing. A sink belongs to the suffix alone.
+    options = options | {"out_dtype": jnp.float32, "return_lse": True, "tree_positions": None}
+    unmasked: dict[str, Any] = options | {"causal": False, "window": None, "sinks": None, "tree_mask": None}
+    states = paged_attention(q, cache, prefixes, **unmasked), paged_attention(q, cache, suffixes, **options)
+    out, lse = merge_states(*states[0], *states[1])
+    return (out.astype(parsed.out_dtype), lse) if parsed.return_lse else out.astype(parsed.out_dtype)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+@checks.numpy_rules
+def _split(batch: Batch, groups: jax.Array, page_size: int) -> tuple[Batch, Batch]:
+    """A batch whose requests are the groups, on their prefixes; and the given requests, on what is left."""
+    starts, lengths, table, groups = jax.tree.leaves(placement.replicated((batch, groups)))
+    lengths = jnp.clip(lengths, 0, min(table.shape[1] * page_size, checks.INT32_MAX))
+    request, column = jnp.arange(len(table), dtype=jnp.int32), jnp.arange(table.shape[1], dtype=jnp.int32)
+    groups, counts = running_maximum(jnp.clip(groups, 0, len(table))), jnp.diff(starts)
+    member = (request >= groups[:-1, None]) & (request < groups[1:, None]) & (counts > 0)  # [G, B]
+    leader, group = member.argmax(axis=1), owners(groups[1:], request)
+
+    same = (table == table[leader[group]]) & (column < ((lengths - counts) // page_size)[:, None])
+    in_common = jnp.where(same, len(column), column).min(axis=1)
+    pages = jnp.where(member.sum(axis=1) > 1, jnp.where(member, in_common, len(column)).min(axis=1), 0)
+    skipped = jnp.where(member[group, request], pages[group], 0)
+    rest = table.at[request[:, None], skipped[:, None] + column].get(mode="clip")
+    return Batch(starts[groups], pages * page_size, table[leader]), Batch(starts, lengths - skipped * page_size, rest)

@@ -1,0 +1,1 @@
+"""Calls on a sharded cache, in which each device runs an ordinary backend on its own part."""

@@ -1,0 +1,1 @@
+"""The work schedule that the GPU backends share."""

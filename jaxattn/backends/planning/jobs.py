@@ -1,0 +1,32 @@
+"""Divide a batch between a narrow and a wide launch. Both GPU backends do it this way."""
+
+from jaxattn.backends.planning.schedule import Job
+from jaxattn.backends.problem import Problem
+from jaxattn.core.checks import INT32_MAX
+
+_MAX_DECODE_TOKENS = 256
+_MAX_TOKENS_EACH = 8
+
+
+def narrow_rows(problem: Problem, most: int) -> int:
+    """Short multi-token decode should read its keys once, so the narrow tile grows to hold an average request."""
+    lengths = problem.lengths
+    tokens = 1 if problem.options.batch_invariant else -(-lengths.num_tokens // lengths.num_requests)
+    return tokens * problem.group if tokens * problem.group <= most and tokens <= _MAX_TOKENS_EACH else problem.group
+
+
+def row_ranges(problem: Problem, rows: int) -> list[tuple[int, int]]:
+    """The requests, by their rows, for a narrow launch whose tile has `rows`, and for a wide one if it is needed."""
+    lengths = problem.lengths
+    if lengths.num_tokens * problem.group <= rows:
+        return [(1, rows)]
+    if not problem.options.batch_invariant and lengths.num_tokens <= min(lengths.num_requests, _MAX_DECODE_TOKENS):
+        # A batch shaped like decode saves a launch. A longer request in it takes several narrow tiles.
+        return [(1, INT32_MAX)]
+    return [(1, rows), (rows + 1, INT32_MAX)]
+
+
+def make_job(problem: Problem, rows: tuple[int, int], tile_rows: int, block_keys: int, workers: int) -> Job:
+    options, kv_heads = problem.options, problem.pages.pool.num_kv_heads
+    sizes = *rows, tile_rows, block_keys, workers, problem.group, kv_heads
+    return Job(*sizes, window=options.window, batch_invariant=options.batch_invariant, slack=problem.slack)

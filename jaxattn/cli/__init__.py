@@ -1,0 +1,5 @@
+"""The `jaxattn` command."""
+
+from jaxattn.cli.commands import main
+
+__all__ = ["main"]

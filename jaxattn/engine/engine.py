@@ -1,0 +1,205 @@
+"""A small serving engine: a scheduler on the host, and one jitted step on the device."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn.engine import runner
+from jaxattn.engine.scheduler import Request, Scheduler, Work
+from jaxattn.models.config import Config
+from jaxattn.models.llama import Llama
+from jaxattn.serving.buckets import Bucket, Buckets
+from jaxattn.serving.moves import move_pages
+from jaxattn.serving.pages import Move, PagePool
+from jaxattn.serving.sampling import check_sampling
+from jaxattn.serving.speculation import lookup_drafts
+
+PAGE_SIZE = 16
+_LEAST_GROUP = 4  # requests on one prefix; with fewer, cascade's second pass and merge cost more than they save
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    num_pages: int
+    max_length: int  # of a prompt and its new tokens
+    max_requests: int  # in a step
+    token_buckets: tuple[int, ...]  # the sizes that steps are padded to; the largest is the longest chunk
+    page_size: int = PAGE_SIZE
+    num_host_pages: int = 0
+    prefix_caching: bool = True
+    cascade_tokens: int = 256  # the shortest shared prefix that is worth reading once for all who share it
+    speculate: int = 0  # drafts per step: from the draft model if there is one, and otherwise by prompt lookup
+    temperature: float = 0.0
+    top_p: float = 1.0
+    stop_tokens: Collection[int] = ()
+    kv_dtype: Any = None  # the model's by default
+    backend: str = "auto"
+
+
+def check_prompt(config: Config, prompt: Sequence[int], max_new_tokens: int, limit: int) -> None:
+    """The message continues "prompt N ..."."""
+    if not len(prompt):
+        raise ValueError("is empty")
+    if len(prompt) + max_new_tokens > limit:
+        sizes = f"it has {len(prompt)} tokens and may get {max_new_tokens} more"
+        raise ValueError(f"does not fit: {sizes}, but the limit is {limit}")
+    for token in min(prompt), max(prompt):
+        if not 0 <= token < config.vocab_size:
+            raise ValueError(f"has token {token}, but the model knows {config.vocab_size}")
+
+
+class Engine:
+    """Requests may be added, forked and cancelled between any two steps."""
+
+    def __init__(self, model: Llama, settings: Settings, draft: Llama | None = None) -> None:
+        check_sampling(settings.temperature, settings.top_p)
+        self._models, self._settings = (model, draft) if draft else (model,), settings
+        if draft and (draft.config.vocab_size != model.config.vocab_size or not settings.speculate):
+            raise ValueError("a draft model must have the target's vocabulary, and speculate must be at least 1")
+        pages = -(-settings.max_length // settings.page_size)
+        self._buckets = Buckets(settings.token_buckets, max_requests=settings.max_requests, max_pages=pages)
+        largest = self._buckets.shapes[-1]
+
+        def caches(num_pages: int, host: bool = False) -> runner.Caches:
+            return tuple(m.new_cache(num_pages, settings.page_size, settings.kv_dtype, host=host) for m in self._models)
+
+        self._caches, self._host = caches(settings.num_pages), None
+        if settings.num_host_pages:
+            with jax.default_device(cpu := jax.local_devices(backend="cpu")[0]):
+                self._host = jax.device_put(caches(settings.num_host_pages, host=True), cpu)
+        self._rows = runner.Rows.zeros(largest.requests, settings.max_length)
+        # Moving pages would commit the state to its device, and committed arguments compile again.
+        self._caches, self._rows = self._caches if model.mesh else model.beside(self._caches), model.beside(self._rows)
+        kept = {"prefix_caching": settings.prefix_caching, "num_host_pages": settings.num_host_pages}
+        self.pool = PagePool(settings.num_pages, settings.page_size, **kept)  # type: ignore[arg-type]
+        self._scheduler = Scheduler(self.pool, largest.requests, largest.tokens, widest_window(self._models))
+
+    @property
+    def counts(self) -> collections.Counter[str]:
+        """Of "preemptions", "swaps", "cached tokens", "cascade steps", and tokens "drafted" and "accepted"."""
+        return self._scheduler.counts
+
+    def add(self, prompt: Sequence[int], max_new_tokens: int, *, seed: int = 0) -> Request:
+        """A request that could never be served raises `ValueError`, and changes nothing."""
+        config = self._models[0].config
+        if max_new_tokens < 1:
+            raise ValueError(f"must be allowed a new token, but max_new_tokens is {max_new_tokens}")
+        check_prompt(config, prompt, max_new_tokens, min(config.max_length, self._settings.max_length))
+        self._scheduler.add(request := Request(list(prompt), len(prompt), max_new_tokens, seed % 2**31))
+        return request
+
+    def fork(self, request: Request, *, seed: int) -> Request:
+        """Another request, which goes on from the same tokens with its own randomness."""
+        if request.ended:
+            raise ValueError(f"a request that has ended ({request.ended}) cannot be forked")
+        child = Request(list(request.tokens), request.prompt_len, request.max_new_tokens, seed % 2**31)
+        self._scheduler.fork(request, child)
+        return child
+
+    def cancel(self, request: Request) -> None:
+        if not request.ended:
+            self._scheduler.end(request, "cancelled")
+
+    def compile(self, *, forks: bool = False, cascade: bool = False) -> None:
+        """Compile everything now, by running it on nothing but padding."""
+        kinds = ["copy"] * forks + ["out", "in"] * bool(self._host)
+        self._move([Move(kind, []) for kind in kinds])  # type: ignore[arg-type]
+        self._set_row(len(self._rows.seed), [], 0, 0)
+        self._buckets.warm_up(lambda _, bucket: self._run([], bucket, None), None)
+        if cascade:
+            self._buckets.warm_up(lambda _, bucket: self._run([], bucket, []), None)
+
+    def would_cascade(self, prompts: Sequence[Sequence[int]]) -> bool:
+        """Whether enough of the prompts start alike for cascade attention, which takes more compiling."""
+        length = self._cascade_pages * self._settings.page_size
+        starts = collections.Counter(tuple(prompt[:length]) for prompt in prompts if length and len(prompt) > length)
+        return (
+            self._settings.prefix_caching and min(max(starts.values(), default=0), len(self._rows.seed)) >= _LEAST_GROUP
+        )
+
+    def step(self) -> bool:
+        """Serve one step. False if no request is left."""
+        work = self._scheduler.next_step(self._propose)
+        self._move(self.pool.take_moves())
+        for request, lease, *_ in work:
+            if not request.row_len:
+                self._set_row(request.row, request.tokens, lease.length, request.seed)
+                request.row_len = len(request.tokens)
+        if work:
+            bucket = self._buckets.fit(Bucket(sum(entry.num_tokens for entry in work), len(work), 0))
+            work, groups = self._group(work)
+            for entry, (count, *tokens) in zip(work, self._run(work, bucket, groups), strict=False):
+                self._scheduler.advance(entry, tokens[:count], self._settings.stop_tokens)
+        return bool(work)
+
+    def steps(self) -> Iterator[None]:
+        while self.step():
+            yield
+
+    @property
+    def _cascade_pages(self) -> int:
+        """How many pages must be shared; 0 if a model has a window, with which there is no cascade."""
+        windowed = any(model.config.sliding_window for model in self._models)
+        return 0 if windowed else -(-self._settings.cascade_tokens // self._settings.page_size)
+
+    def _group(self, work: list[Work]) -> tuple[list[Work], list[int] | None]:
+        """Put the requests that share a long prefix first. Also returns the size of each group, if there is one."""
+        pages, by_page = self._cascade_pages, collections.defaultdict(list)
+        for entry in work:
+            if 0 < pages * self._settings.page_size <= entry.lease.length:
+                by_page[entry.lease.pages[pages - 1]].append(entry)  # whoever shares a page shares all before it
+        groups = [group for group in by_page.values() if len(group) >= _LEAST_GROUP]
+        grouped = {entry.request: entry for group in groups for entry in group}
+        self.counts["cascade steps"] += bool(groups)
+        return [*grouped.values(), *(entry for entry in work if entry.request not in grouped)], list(
+            map(len, groups)
+        ) or None
+
+    def _propose(self, request: Request, most: int) -> list[int]:
+        count = min(most, self._settings.speculate)
+        # A draft model's tokens are filled in on the device.
+        return [0] * count if len(self._models) > 1 or not count else lookup_drafts(request.tokens, count)
+
+    def _move(self, moves: list[Move]) -> None:
+        self._caches, self._host = move_pages(self._caches, self._host, moves)
+
+    def _set_row(self, row: int | None, tokens: list[int], computed: int, seed: int) -> None:
+        padded = np.pad(np.array(tokens, np.int32), (0, self._settings.max_length - len(tokens)))
+        values: list[Any] = [padded, *np.array([len(tokens), computed, 0, seed], np.int32)]
+        self._rows = runner.set_row(self._rows, np.int32(row or 0), runner.Rows(*values))
+
+    def _run(self, work: Sequence[Work], bucket: Bucket, groups: list[int] | None) -> Any:
+        settings, orders = self._settings, self._orders(work, bucket)
+        program = runner.Program(bucket.tokens, settings.temperature, settings.top_p, settings.backend)
+        if len(self._models) > 1:
+            any_size = dataclasses.replace(program, num_tokens=0)
+            cache, drafts = runner.propose(any_size, self._models[1], self._caches[1], self._rows, orders)
+            self._caches, orders = (self._caches[0], cache), orders._replace(drafts=drafts)
+        if groups is not None:
+            sizes = np.pad(np.array(groups, np.int32), (1, max(bucket.requests // _LEAST_GROUP, 1) - len(groups)))
+            orders = orders._replace(groups=jnp.asarray(sizes.cumsum(dtype=np.int32)))
+        self._caches, self._rows, results = runner.step(program, self._models, self._caches, self._rows, orders)
+        return results.tolist()
+
+    def _orders(self, work: Sequence[Work], bucket: Bucket) -> runner.Orders:
+        mapping = np.full(bucket.requests, -1, np.int32)
+        counts = np.zeros((2, bucket.requests + 1), np.int32)
+        table = np.zeros((bucket.requests, bucket.pages), np.int32)
+        drafts = np.zeros((len(self._rows.seed), self._settings.speculate), np.int32)
+        for b, (request, lease, num_tokens, proposed) in enumerate(work):
+            assert request.row is not None
+            mapping[b], counts[:, b + 1] = request.row, (num_tokens, len(proposed) + 1)
+            table[b, : len(lease.pages)], drafts[request.row, : len(proposed)] = lease.pages, proposed
+        arrays: list[Any] = [mapping, *counts.cumsum(axis=1, dtype=np.int32), table, drafts]
+        return runner.Orders(*arrays)
+
+
+def widest_window(models: Sequence[Llama]) -> int | None:
+    """Models that share pages can release only those that none of them sees."""
+    windows = [model.config.sliding_window or 0 for model in models]
+    return max(windows) if all(windows) else None

@@ -1,0 +1,59 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxattn as ja
+from jaxattn.backends.interpret.traffic import count_traffic
+from jaxattn.offline.workloads import CASCADE
+from tests.cases import Case, assert_close, small
+from tests.trees import path_by_path, random_trees
+
+
+def share(case, leader, request, pages):
+    case.table[request, :pages] = case.table[leader, :pages]
+    for half in 1, 2:
+        case.requests[request][half][: pages * 16] = case.requests[leader][half][: pages * 16]
+
+
+def test_groups_of_every_kind_equal_plain_attention(backend):
+    # No group; a shared prefix with padding inside; one that ends where a request is still writing; nothing in common.
+    lengths = [(1, 40), (1, 300), (0, 0), (3, 290), (1, 200), (20, 50), (1, 60), (1, 33), (2, 40), (1, 9)]
+    case, groups = Case(lengths, tokens=34, **small(backend)), np.array([1, 5, 7, 7, 9])
+    for leader, request, pages in (1, 3, 17), (1, 4, 11), (5, 6, 3):
+        share(case, leader, request, pages)
+    options = {"sinks": np.arange(4.0), "soft_cap": 3.0}
+
+    @jax.jit
+    def attend(q, cache, batch, groups):
+        return ja.cascade_attention(q, cache, batch, groups, return_lse=True, backend=backend, **options)
+
+    case.verify(attend(case.q, case.cache(), case.batch(), groups), **options)
+    if backend == "xla":  # offsets that go down are only a poor grouping
+        case.verify(attend(case.q, case.cache(), case.batch(), np.array([1, 5, 7, 0, -1])), **options)
+
+
+def test_with_trees():
+    case = Case([(5, 70), (4, 60)], dim=16)
+    share(case, 0, 1, 3)
+    mask, paths = random_trees(case, 5)
+    out = ja.cascade_attention(case.q, case.cache(), case.batch(), [0, 2], tree_mask=mask)
+    assert_close(out, path_by_path(case, paths)[0], 1e-2)
+
+
+def test_32_requests_read_a_prefix_of_8192_once():
+    workload = CASCADE.with_one_kv_head(head_dim=16)
+    q, cache, batch = workload.arguments()
+    with count_traffic() as traffic:
+        out = workload.attend(q, cache, batch, backend="triton-interpret").block_until_ready()
+    assert traffic["load", "K"] + traffic["load", "V"] == (8192 + 32 * 128) * 2 * 16 * 2 <= 0.15 * workload.kv_bytes
+    assert_close(out, np.asarray(ja.paged_attention(q, cache, batch, out_dtype="f4"), np.float64), 1e-2)
+
+
+def test_refusals():
+    case = Case([(1, 9), (1, 9)], dim=16)
+    arguments = case.q, case.cache(), case.batch()
+    for options in {"sliding_window": 3}, {"alibi_slopes": np.ones(8)}, {"batch_invariant": True}:
+        with pytest.raises(NotImplementedError, match="use paged_attention"):
+            ja.cascade_attention(*arguments, [0, 2], **options)
+    with pytest.raises(ValueError, match="group_start_loc reaches 3"):
+        ja.cascade_attention(*arguments, [0, 3])

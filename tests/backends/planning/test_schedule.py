@@ -1,0 +1,151 @@
+"""The schedule at a real GPU's size, where the interpreter would be too slow."""
+
+import collections
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxattn import offline
+from jaxattn.backends.planning.schedule import Job, Merge, Piece
+from jaxattn.backends.problem import Lengths
+from jaxattn.backends.target import Gpu, current_target
+from jaxattn.backends.triton.backend import TritonBackend
+from jaxattn.core.options import Window
+from jaxattn.offline.replay import plan_on_host, worker_loads
+from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
+from tests.cases import Case
+
+REQUESTS, TOKENS = 24, 3000
+NARROW = Job(1, 16, 16, 64, 264, group=3, kv_heads=5, window=Window(None, 0), batch_invariant=False)
+WIDE = dataclasses.replace(NARROW, min_rows=17, max_rows=2**31 - 1, tile_rows=128, block_keys=128, workers=132)
+JOBS = {
+    "narrow": NARROW,
+    "wide": WIDE,
+    "window": dataclasses.replace(WIDE, window=Window(900, 70)),
+    "invariant": dataclasses.replace(NARROW, window=Window(20000, 0), batch_invariant=True),
+}
+
+
+def lengths_of(pairs, max_keys, requests=REQUESTS, tokens=TOKENS):
+    query_lens, key_lens = np.array(pairs + [(0, 0)] * (requests - len(pairs)), np.int32).T
+    return Lengths(np.cumsum([0, *query_lens], dtype=np.int32), key_lens, None, tokens, max_keys)
+
+
+def plan_of(jobs, lengths, least_block=32):
+    """Under `make test-gpu` it is the compiled kernel's."""
+    if gpu := current_target().gpu:
+        return jax.device_get(TritonBackend(gpu).schedule(jobs, lengths))
+    return plan_on_host(Gpu(90, 132), jobs, lengths, least_block)
+
+
+def check_schedule(job, lengths, schedule=None):
+    starts, query_lens, key_lens = (np.asarray(x, np.int64) for x in lengths.spans())
+    schedule = schedule or plan_of([job], lengths).schedules[0]
+    assert (np.diff(schedule.worker_starts) >= 0).all() and schedule.worker_starts[-1] <= len(schedule.pieces)
+
+    want = {}
+    for request, (start, query_len, key_len) in enumerate(zip(starts, query_lens, key_lens, strict=True)):
+        rows = query_len * job.group
+        for row in range(0, rows * (job.min_rows <= rows <= job.max_rows), job.tile_rows):
+            count = min(job.tile_rows, rows - row)
+            first, last = (key_len - query_len + r // job.group for r in (row, row + count - 1))
+            end = np.clip(last + job.window.right + 1, 0, key_len)
+            begin = 0 if job.window.left is None else np.clip(first - job.window.left, 0, end)
+            for head in range(job.kv_heads):
+                want[request, head, start * job.group + row, count, key_len - query_len - start] = begin, end
+
+    items = collections.defaultdict(list)
+    for piece in schedule.pieces.tolist()[: schedule.worker_starts[-1]]:
+        items[tuple(piece[:5])].append(Piece(*piece))
+    assert items.keys() == want.keys()
+    merges = {Merge(*merge) for merge in schedule.merges.tolist() if any(merge)}
+    for key, pieces in items.items():
+        edges = [pieces[0].key_begin, *(piece.key_end for piece in pieces)]
+        assert (edges[0], edges[-1]) == want[key] and [piece.key_begin for piece in pieces] == edges[:-1]
+        if len(pieces) == 1:
+            assert pieces[0].partial == -1
+            continue
+        assert (np.diff(edges) > 0).all() and pieces[-1].partial < job.max_partials(lengths)
+        assert [piece.partial - pieces[0].partial for piece in pieces] == list(range(len(pieces)))
+        merges.remove((*key[1:4], pieces[0].partial, pieces[-1].partial + 1))
+    partials = [piece.partial for pieces in items.values() for piece in pieces if piece.partial >= 0]
+    assert not merges and len(set(partials)) == len(partials)
+    return worker_loads(schedule, job)
+
+
+@pytest.mark.on_gpu
+@pytest.mark.parametrize("name", JOBS)
+@settings(max_examples=60)
+@given(
+    pairs=st.lists(
+        st.tuples(st.integers(0, 6) | st.integers(0, 125), st.integers(0, 300) | st.integers(0, 60000)),
+        max_size=REQUESTS,
+    )
+)
+def test_every_key_of_every_tile_is_covered_once_and_evenly(name, pairs):
+    loads = check_schedule(JOBS[name], lengths_of(pairs, 60000))
+    if not JOBS[name].batch_invariant:
+        assert loads.max() <= max(loads.mean(), 4) * 1.04 + 3
+
+
+@pytest.mark.on_gpu
+@pytest.mark.parametrize("name", JOBS)
+def test_costs_do_not_overflow_at_the_longest_contexts(name):
+    check_schedule(JOBS[name], lengths_of([(1, 2**31 - 1)] * 20 + [(2900, 2**31 - 1)], 2**31 - 1))
+
+
+@pytest.mark.floor
+@pytest.mark.on_gpu
+@pytest.mark.parametrize("narrow", ["narrow", "invariant"])
+def test_one_launch_schedules_both_tiles_for_8192_requests(narrow):
+    rng = np.random.default_rng(0)
+    query_lens = np.where(rng.random(8192) < 0.01, rng.integers(0, 300, 8192), 1)
+    pairs = list(zip(query_lens, query_lens + rng.integers(0, 1500, 8192), strict=True))
+    jobs, lengths = [JOBS[narrow], WIDE], lengths_of(pairs, 2000, 8192, 30_000)
+    plan = plan_of(jobs, lengths, least_block=8192)
+    assert plan.owned.tolist() == [0, query_lens.sum()]
+    for job, schedule in zip(jobs, plan.schedules, strict=True):
+        loads = check_schedule(job, lengths, schedule)
+        assert loads.max() <= 1.10 * loads.mean()
+
+
+@pytest.mark.on_gpu
+@pytest.mark.parametrize("wild", [-(2**31), -1, 0, 2000, 2**31 - 1])
+def test_bad_lengths_are_read_as_the_xla_backend_reads_them(wild):
+    """Among more requests than the kernel takes at once."""
+    lengths = lengths_of([(2, 70)] * 1100, 1000, 1100)
+    lengths.query_start_loc[[0, 511, 700]] = 5, wild, 3
+    lengths.seq_lens[[1, 512]] = wild
+    plan = plan_of([NARROW, WIDE], lengths)
+    starts, query_lens, _ = lengths.spans()
+    assert plan.owned.tolist() == [5, starts[-1] + query_lens[-1]]
+    for job, schedule in zip([NARROW, WIDE], plan.schedules, strict=True):
+        check_schedule(job, lengths, schedule)
+
+
+def test_attention_for_8192_requests(backend, gpu):
+    """The interpreters would take many minutes."""
+    Case([(1, 3000), (40, 300), *((1, i % 23) for i in range(8190))], heads=2, kv_heads=1, dim=64).check(backend)
+
+
+WORKLOADS = GPU_WORKLOADS | {
+    "8192 decodes": Workload(((8192, 1, 512),)),
+    "8192 skewed": Workload(((4000, 1, 17), (1, 1, 32768), (4191, 1, 256))),
+    "8192 mixed": Workload(((1, 2048, 2048), (8191, 1, 512))),
+}
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("kernels", ["triton", "mosaic"])
+def test_no_sm_of_an_h100_has_a_tenth_more_than_the_mean(name, kernels):
+    workload = WORKLOADS[name]
+    assert 1 <= offline.balance(*workload.shapes(), backend=kernels, **workload.options) <= 1.10
+
+
+def test_the_replay_sees_an_idle_gpu():
+    tiny = dataclasses.replace(GPU_WORKLOADS["decode"], groups=((1, 1, 16),))
+    assert offline.balance(*tiny.shapes()) == pytest.approx(264 / 8)
