@@ -16,8 +16,9 @@ import torch
 
 import jaxattn as ja
 from benchmarks.torch_baseline import check_agreement, gather_and_sdpa
+from benchmarks.workloads import CASCADE, CPU_WORKLOADS, with_large_pool, with_wide_table
 from jaxattn import bridge
-from jaxattn.offline.workloads import CASCADE, CPU_WORKLOADS, Workload
+from jaxattn.offline.workloads import Workload
 from jaxattn.tuning.timing import interleaved
 
 # Without these, Torch pays for page faults on each gathered copy, and its idle threads spin while JAX runs.
@@ -64,8 +65,8 @@ def scaling(rounds: int) -> bool:
     calls = {
         "base": ours(base, *base.arguments()),
         "tokens": ours(longer, *longer.arguments()),
-        "pool": ours(base, *base.arguments(num_pages=10 * int(base.page_counts.sum()))),
-        "table width": ours(base, *base.arguments(max_pages=10 * int(base.page_counts.max()))),
+        "pool": ours(base, *with_large_pool(base, times=10)),
+        "table width": ours(base, *with_wide_table(base, max_pages=10 * int(base.page_counts.max()))),
     }
     seconds = interleaved(calls, rounds)
     ratios = {name: value / seconds["base"] for name, value in seconds.items()}

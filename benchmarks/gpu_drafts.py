@@ -1,15 +1,16 @@
 """The stages of `benchmarks.gpu_check` for shared prefixes and draft trees."""
 
-import dataclasses
 import functools
 
 import jax
 import numpy as np
 
+import jaxattn as ja
 from benchmarks.gpu_run import Run, fields_of
-from jaxattn.offline.workloads import CASCADE, TREES, Workload
+from benchmarks.workloads import CASCADE, TREES
+from jaxattn.offline.workloads import Workload
 from jaxattn.tuning.layers import Layers
-from jaxattn.tuning.timing import Step
+from jaxattn.tuning.timing import TimedStep
 
 _TOLERANCE = 2e-2  # for each token: twice what either backend is allowed
 
@@ -21,7 +22,8 @@ def cascade(run: Run) -> None:
 
 def trees(run: Run) -> None:
     """Beside causal attention for as many tokens."""
-    for name in list(TREES)[: 1 if run.small else None]:
+    names = ["tree"] if run.small else list(TREES)
+    for name in names:
         with run.attempt(name):
             _compare(run, name, run.sized(TREES[name]))
 
@@ -30,11 +32,12 @@ def _compare(run: Run, name: str, workload: Workload) -> None:
     layers = Layers(workload, run.layers)
     copies, batch = layers.arguments()
     steps = {}
-    for label, each in {"ours": workload, "plain": dataclasses.replace(workload, shared_keys=0, tree=False)}.items():
-        program = layers.compile(functools.partial(each.attend, backend=run.backend))
-        steps[label] = Step(functools.partial(program, copies, batch), layers.count)
+    plain = functools.partial(ja.paged_attention, sliding_window=workload.sliding_window)
+    for label, attend in ("ours", workload.attend), ("plain", plain):
+        program = layers.compile(functools.partial(attend, backend=run.backend))
+        steps[label] = TimedStep(functools.partial(program, copies, batch), layers.count)
 
-    reference = functools.partial(dataclasses.replace(workload, shared_keys=0).attend, backend="xla")
+    reference = functools.partial(ja.paged_attention, backend="xla", **workload.options)
     want = np.asarray(jax.jit(reference)(*copies[0], batch), np.float32)
     got = np.asarray(steps["ours"].run()[-1], np.float32)
     difference = float(np.max(np.linalg.norm(got - want, axis=(1, 2)) / np.linalg.norm(want, axis=(1, 2))))

@@ -14,7 +14,7 @@ import torch
 import jaxattn as ja
 from benchmarks import chart
 from benchmarks.flashinfer_routes import Part, routes, step_of
-from benchmarks.gpu_run import Run, fields_of, read
+from benchmarks.gpu_run import Run, fields_of, read, speed_up
 from benchmarks.gpu_stages import as_a_graph, compiled_in_batches, wait_for_torch
 from benchmarks.torch_baseline import check_agreement
 from jaxattn.backends.target import current_target
@@ -24,7 +24,7 @@ from jaxattn.torch_backend import launch, reference
 from jaxattn.torch_backend.problem import Problem
 from jaxattn.torch_common import arguments
 from jaxattn.tuning.layers import Layers
-from jaxattn.tuning.timing import Step, speed_up
+from jaxattn.tuning.timing import TimedStep
 
 # FlashInfer builds other kernels for an fp8 cache and for a window, so those workloads wait until the rest are timed.
 _LATER = [name for name, workload in GPU_WORKLOADS.items() if workload.fp8 or workload.sliding_window]
@@ -73,7 +73,7 @@ def _build(workloads: Sequence[Workload]) -> None:
 def _compare(run: Run, name: str, layers: Layers, program: jax.stages.Compiled) -> tuple[float, bool]:
     """Returns our speed over FlashInfer's best, and whether all of its routes ran."""
     copies, batch = layers.arguments()
-    ours = Step(functools.partial(program, copies, batch), layers.count)
+    ours = TimedStep(functools.partial(program, copies, batch), layers.count)
     got = jax.device_get(ours.run()[-1])
     problems = [problem_of(layers.workload, q, cache, batch) for q, cache in copies]
     outs = [torch.empty_like(problems[0].q) for _ in range(layers.count)]
@@ -96,9 +96,11 @@ def _compare(run: Run, name: str, layers: Layers, program: jax.stages.Compiled) 
     return ratio, not refused
 
 
-def _peer(run: Run, route: list[Part], problems: list[Problem], outs: list[torch.Tensor]) -> Step:
+def _peer(run: Run, route: list[Part], problems: list[Problem], outs: list[torch.Tensor]) -> TimedStep:
     if run.dry:
-        return Step(step_of(route, lambda call: _reference(problems[0]), problems, outs), len(outs), wait_for_torch)
+        return TimedStep(
+            step_of(route, lambda call: _reference(problems[0]), problems, outs), len(outs), wait_for_torch
+        )
     prepare = functools.partial(launch.prepare, device=outs[0].device)
     return as_a_graph(step_of(route, prepare, problems, outs), len(outs))
 

@@ -9,14 +9,14 @@ import jax
 import torch
 
 import jaxattn.quant
-from benchmarks.gpu_run import Run, fields_of
+from benchmarks.gpu_run import Run, fields_of, speed_up
 from benchmarks.gpu_stages import as_a_graph
 from jaxattn import bridge
 from jaxattn.bridge import quant as ours
 from jaxattn.torch_backend import entry_points, probes
 from jaxattn.torch_backend import quant as theirs
 from jaxattn.tuning.layers import copies_needed, in_turn
-from jaxattn.tuning.timing import Step, speed_up
+from jaxattn.tuning.timing import TimedStep
 
 ROWS, WIDTH = (16, 4096), 4096
 # Relative errors of a whole result. Rounding to bfloat16 alone gives about 0.0017, and FlashInfer's fp8 product sums
@@ -206,11 +206,11 @@ def _copies(product: Product, layers: int) -> list[tuple[torch.Tensor, ...]]:
     return [tuple(x.clone() for x in product.operands) for _ in range(count)]
 
 
-def _in_jax(product: Product, copies: list[tuple[torch.Tensor, ...]], layers: int) -> Step:
+def _in_jax(product: Product, copies: list[tuple[torch.Tensor, ...]], layers: int) -> TimedStep:
     """Many products in one program, so that launching from Python is not what is timed."""
     arrays = [tuple(bridge.to_jax(x) for x in operands) for operands in copies]
     program = jax.jit(functools.partial(in_turn, functools.partial(product.call, jaxattn.quant), layers))
-    return Step(functools.partial(program, arrays), layers)
+    return TimedStep(functools.partial(program, arrays), layers)
 
 
 def _in_torch(call: Callable[..., Any], copies: list[tuple[torch.Tensor, ...]], layers: int) -> list[torch.Tensor]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.gpu_plan import Task
 from jaxattn.offline.workloads import Workload
-from jaxattn.tuning.timing import Step, Timing, measure
+from jaxattn.tuning.timing import TimedStep, Timing, measure
 
 
 def append(path: Path, **fields: Any) -> str:
@@ -27,6 +27,13 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 def fields_of(timing: Timing) -> dict[str, Any]:
     return {"layer_us": timing.us, "clock": timing.clock, "elapsed_us": timing.elapsed_us}
+
+
+def speed_up(ours: Timing, rivals: list[Timing]) -> float:
+    """Over the best rival, by whichever clock is less in our favour."""
+    ratios = [rival.elapsed_us / ours.elapsed_us for rival in rivals]
+    ratios += [rival.us / ours.us for rival in rivals if rival.clock == ours.clock]
+    return min(ratios)
 
 
 @dataclasses.dataclass
@@ -81,5 +88,5 @@ class Run:
     def sized(self, workload: Workload) -> Workload:
         return workload.shrunk() if self.small else workload
 
-    def measure[K](self, steps: Mapping[K, Step]) -> dict[K, Timing]:
+    def measure[K](self, steps: Mapping[K, TimedStep]) -> dict[K, Timing]:
         return measure(steps, 1 if self.small else 5, profile=self.profile)

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from benchmarks.gpu_run import Run, fields_of
+from benchmarks.gpu_run import Run, fields_of, speed_up
 from benchmarks.torch_baseline import check_agreement, gather_and_sdpa
+from benchmarks.workloads import flops
 from jaxattn.backends.target import current_target
 from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
 from jaxattn.tuning.layers import Layers
-from jaxattn.tuning.timing import Step, kernel_times, speed_up
+from jaxattn.tuning.timing import TimedStep, kernel_times
 
 _COMPILED_TOGETHER = 3
 
@@ -40,7 +41,7 @@ def profiler(run: Run) -> None:
     x = torch.ones(2**20, device="cuda")
     in_jax = jax.jit(lambda x: functools.reduce(lambda x, _: jax.lax.optimization_barrier(jnp.sin(x)), range(8), x))
     steps = {
-        "jax": Step(functools.partial(in_jax, jnp.ones(2**20)), 8),
+        "jax": TimedStep(functools.partial(in_jax, jnp.ones(2**20)), 8),
         "torch": as_a_graph(lambda: [x.sin() for _ in range(8)], 8),
     }
     for name, step in [*steps.items(), *steps.items()]:
@@ -51,7 +52,7 @@ def timings(run: Run) -> None:
     """One call's share of a step of many layers, schedule included."""
     with run.attempt("the copy"):
         block = jax.random.bits(jax.random.key(0), (2**8 if run.small else 2**28,))
-        timing = run.measure({"copy": Step(functools.partial(jax.jit(jnp.invert), block), 1)})["copy"]
+        timing = run.measure({"copy": TimedStep(functools.partial(jax.jit(jnp.invert), block), 1)})["copy"]
         run.record(copy_gb_per_s=2 * block.nbytes / timing.us / 1e3, clock=timing.clock)
         del block
     names = ["mixed", "fp8"] if run.dry else list(GPU_WORKLOADS)
@@ -62,9 +63,9 @@ def timings(run: Run) -> None:
 
 def _time(run: Run, name: str, layers: Layers, program: jax.stages.Compiled) -> None:
     workload, (copies, batch) = layers.workload, layers.arguments()
-    ours = Step(functools.partial(program, copies, batch), layers.count)
+    ours = TimedStep(functools.partial(program, copies, batch), layers.count)
     timing = run.measure({name: ours})[name]
-    rates = {"kv_gb_per_s": workload.kv_bytes / timing.us / 1e3, "tflop_per_s": workload.flops / timing.us / 1e6}
+    rates = {"kv_gb_per_s": workload.kv_bytes / timing.us / 1e3, "tflop_per_s": flops(workload) / timing.us / 1e6}
     if run.emulated:
         copies, batch = _on_the_cpu((copies, batch))
     baselines = [gather_and_sdpa(workload, q, cache, batch) for q, cache in copies]
@@ -74,7 +75,9 @@ def _time(run: Run, name: str, layers: Layers, program: jax.stages.Compiled) -> 
     finally:  # even a wrong kernel's time is worth knowing
         found = fields_of(timing) | rates | {"difference_from_torch": difference, "kernels": timing.kernels}
         run.record(workload=name, verified=difference is not None, **found)
-    theirs = run.measure({name: Step(lambda: [each() for each in baselines], len(baselines), wait_for_torch)})[name]
+    theirs = run.measure({name: TimedStep(lambda: [each() for each in baselines], len(baselines), wait_for_torch)})[
+        name
+    ]
     run.record(workload=name, torch=fields_of(theirs), speed_up=speed_up(timing, [theirs]))
 
 
@@ -95,7 +98,7 @@ def wait_for_torch(outs: list[torch.Tensor]) -> None:
         torch.cuda.synchronize()
 
 
-def as_a_graph(step: Callable[[], list[torch.Tensor]], layers: int) -> Step:
+def as_a_graph(step: Callable[[], list[torch.Tensor]], layers: int) -> TimedStep:
     """As an engine would run it, so that Python's overhead does not count against a peer."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
@@ -108,7 +111,7 @@ def as_a_graph(step: Callable[[], list[torch.Tensor]], layers: int) -> Step:
         graph.replay()
         return outs
 
-    return Step(replay, layers, wait_for_torch)
+    return TimedStep(replay, layers, wait_for_torch)
 
 
 def _on_the_cpu(arrays: Any) -> Any:

@@ -13,7 +13,7 @@ from jaxattn.backends import xla
 from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
 from jaxattn.tuning.check import RAGGED, WrongResult, compare, poisoned
 from jaxattn.tuning.layers import Layers
-from jaxattn.tuning.timing import Step, measure
+from jaxattn.tuning.timing import TimedStep, measure
 
 _LAYERS, _ROUNDS = 16, 7
 _LEAST_GAIN = 1.02  # less than this may be noise
@@ -66,7 +66,9 @@ def _sweep(kernels: Any, timed: Workload, ragged: Workload, wide: int, small: bo
                 raise
             refused[tile] = str(error)
     arguments = layers.arguments()
-    steps = {tile: Step(functools.partial(program, *arguments), layers.count) for tile, program in programs.items()}
+    steps = {
+        tile: TimedStep(functools.partial(program, *arguments), layers.count) for tile, program in programs.items()
+    }
     timings = measure(steps, 1 if small else _ROUNDS, profile=profile)
     return Sweep(launch, default, {tile: each.us for tile, each in timings.items()}, refused, timings[default].clock)
 

@@ -15,7 +15,7 @@ _QUEUED = 4  # steps before each wait, so that the GPU does not idle while Pytho
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class TimedStep:
     """`launch` queues `layers` calls, and `wait` takes its result and returns when they have finished."""
 
     launch: Callable[[], Any]
@@ -61,7 +61,7 @@ def interleaved[K](calls: Mapping[K, Callable[[], object]], rounds: int) -> dict
     return {name: statistics.median(seconds[1:]) for name, seconds in samples.items()}
 
 
-def measure[K](steps: Mapping[K, Step], rounds: int, *, profile: bool) -> dict[K, Timing]:
+def measure[K](steps: Mapping[K, TimedStep], rounds: int, *, profile: bool) -> dict[K, Timing]:
     """If the profiler fails for one step, all get only the wall clock, so that they can still be compared."""
     queued = _QUEUED if rounds > 1 else 1
     seconds = interleaved({name: functools.partial(step.run, queued) for name, step in steps.items()}, rounds)
@@ -74,14 +74,7 @@ def measure[K](steps: Mapping[K, Step], rounds: int, *, profile: bool) -> dict[K
     return {name: Timing(seconds[name] / queued / step.layers * 1e6, kernels.get(name)) for name, step in steps.items()}
 
 
-def speed_up(ours: Timing, rivals: list[Timing]) -> float:
-    """Over the best rival, by whichever clock is less in our favour."""
-    ratios = [rival.elapsed_us / ours.elapsed_us for rival in rivals]
-    ratios += [rival.us / ours.us for rival in rivals if rival.clock == ours.clock]
-    return min(ratios)
-
-
-def _median_kernel_times[K](steps: Mapping[K, Step], rounds: int) -> dict[K, dict[str, float]]:
+def _median_kernel_times[K](steps: Mapping[K, TimedStep], rounds: int) -> dict[K, dict[str, float]]:
     samples: dict[K, list[dict[str, float]]] = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():
@@ -89,7 +82,7 @@ def _median_kernel_times[K](steps: Mapping[K, Step], rounds: int) -> dict[K, dic
     return {name: sorted(found, key=lambda us: sum(us.values()))[rounds // 2] for name, found in samples.items()}
 
 
-def kernel_times(step: Step) -> dict[str, float]:
+def kernel_times(step: TimedStep) -> dict[str, float]:
     """One layer's microseconds in each kernel. CUPTI sees the whole process: Torch's kernels, and those in graphs."""
     from jax.experimental.mosaic.gpu import profiler
 
@@ -107,7 +100,7 @@ def kernel_times(step: Step) -> dict[str, float]:
 class _AlreadyCompiled:
     """JAX's profiler passes a function to `jax.jit` unless it has the methods of a `jax.stages.Wrapped`."""
 
-    step: Step
+    step: TimedStep
 
     def __call__(self) -> None:
         self.step.run()

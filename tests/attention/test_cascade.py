@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import jaxattn as ja
+from benchmarks.workloads import CASCADE
 from jaxattn.backends.interpret.traffic import count_traffic
-from jaxattn.offline.workloads import CASCADE
 from tests.cases import Case, assert_close, small
 from tests.trees import path_by_path, random_trees
 

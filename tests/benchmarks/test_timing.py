@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental.mosaic.gpu import profiler
 
-from jaxattn.offline.workloads import CASCADE, GPU_WORKLOADS, TREES, Workload
+from benchmarks.gpu_run import speed_up
+from benchmarks.workloads import CASCADE, TREES
+from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
 from jaxattn.tuning.layers import Layers, copies_needed
-from jaxattn.tuning.timing import Step, Timing, measure, speed_up
+from jaxattn.tuning.timing import TimedStep, Timing, measure
 
 pytestmark = pytest.mark.floor
 L2_BYTES = 50 * 2**20
@@ -32,7 +34,7 @@ def launches(monkeypatch):
 
 def step_of(launches, kernels):
     """As with Torch's, its kernels have run only once its own `wait` has returned."""
-    return Step(lambda: kernels, 2, launches.extend)
+    return TimedStep(lambda: kernels, 2, launches.extend)
 
 
 def test_device_time_is_a_layers_share_of_each_kernel(launches):
@@ -61,7 +63,7 @@ def test_a_speed_up_is_over_the_best_rival_by_the_clock_that_favours_it():
 
 @pytest.mark.parametrize("workload", [*GPU_WORKLOADS.values(), *TREES.values(), CASCADE])
 def test_a_workload_reads_several_times_l2_before_it_reads_anything_again(workload):
-    repeated_keys = workload.shared_keys * (len(workload.seq_lens) - 1)
+    repeated_keys = (workload.page_counts.sum() - workload.num_pages) * workload.page_size
     kv_bytes = workload.kv_bytes - repeated_keys * 2 * 8 * 128 * 2
     copies = Layers(workload, 32).num_copies
     assert 32 % copies == 0 and copies * (kv_bytes + workload.query_lens.sum() * 32 * 128 * 2) > 5 * L2_BYTES

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 import jaxattn as ja
+from benchmarks.workloads import with_wide_table
 from jaxattn.backends.interpret import triton as interpreter
 from jaxattn.backends.interpret.traffic import count_traffic
 from jaxattn.backends.triton.launch import Launch
@@ -91,7 +92,7 @@ SMALL = Workload((), num_heads=8, num_kv_heads=2, head_dim=32)
 )
 def test_decode_requests_each_byte_that_it_needs_once(changes):
     workload = dataclasses.replace(SMALL, **changes)
-    arguments = workload.arguments(max_pages=1000)
+    arguments = with_wide_table(workload, max_pages=1000)
     with count_traffic() as traffic:
         ja.paged_attention(*arguments, backend="triton-interpret", **workload.options).block_until_ready()
     assert traffic["load", "K"] + traffic["load", "V"] == workload.kv_bytes

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import jaxattn as ja
+from benchmarks.workloads import CASCADE, TREES, TreeWorkload
 from jaxattn import offline
-from jaxattn.offline.workloads import CASCADE, GPU_WORKLOADS, TREES
+from jaxattn.offline.workloads import GPU_WORKLOADS
 from tests.cases import BF16, E5M2, F16, F32
 
 pytestmark = pytest.mark.machine_code
@@ -71,7 +72,7 @@ def test_cascade_and_trees_compile_without_spills_or_copies(workload, kernels):
 
 @pytest.mark.floor
 def test_fp8_decode_of_several_tokens_borrows_only_registers_that_the_block_has():
-    workload = dataclasses.replace(GPU_WORKLOADS["mixed"], groups=((1, 4, 512),), fp8=True, tree=True)
+    workload = TreeWorkload(((1, 4, 512),), fp8=True)
     report = offline.report(functools.partial(workload.step, backend="mosaic"), *workload.shapes())
     (kernel,) = mosaic_kernels(report).values()
     shares = [int(count, 16) for count in re.findall(r"USETMAXREG.* (0x\w+)", kernel.sass)]

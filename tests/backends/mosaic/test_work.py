@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxattn as ja
+from benchmarks.workloads import flops, with_wide_table
 from jaxattn.backends.interpret.traffic import count_traffic
 from jaxattn.backends.mosaic.backend import MosaicBackend
 from jaxattn.backends.target import Gpu
@@ -18,7 +19,7 @@ SMALL = Workload((), num_heads=8, num_kv_heads=2, head_dim=64)
 
 
 def traffic_of(workload):
-    arguments = workload.arguments(max_pages=1000)
+    arguments = with_wide_table(workload, max_pages=1000)
     with count_traffic() as traffic:
         ja.paged_attention(*arguments, backend="mosaic-interpret", **workload.options).block_until_ready()
     return traffic
@@ -48,17 +49,17 @@ def test_decode_requests_each_page_that_it_needs_once(changes):
 
 def test_causal_prefill_at_4096_wastes_under_a_tenth_of_its_matrix_work():
     workload = dataclasses.replace(SMALL, groups=((1, 4096, 4096),), num_heads=4, num_kv_heads=1)
-    assert 1 <= traffic_of(workload)["multiply", "wgmma"] / workload.flops <= 1.10
+    assert 1 <= traffic_of(workload)["multiply", "wgmma"] / flops(workload) <= 1.10
 
 
 def test_prefill_skips_the_blocks_behind_a_window():
     workload = dataclasses.replace(SMALL, groups=((1, 64, 8192),), sliding_window=1024)
-    assert traffic_of(workload)["multiply", "wgmma"] / workload.flops <= 1 + 128 / 1024
+    assert traffic_of(workload)["multiply", "wgmma"] / flops(workload) <= 1 + 128 / 1024
 
 
 def test_decode_multiplies_eight_rows_and_not_sixty_four():
     workload = dataclasses.replace(SMALL, groups=((2, 1, 1024),))
-    assert traffic_of(workload)["multiply", "wgmma"] / workload.flops == 8 / 4
+    assert traffic_of(workload)["multiply", "wgmma"] / flops(workload) == 8 / 4
 
 
 @pytest.mark.parametrize(("dim", "kv_dtype"), [(64, BF16), (256, E5M2)], ids=str)

@@ -1,0 +1,86 @@
+"""The workloads that only benchmarks and tests run: shared prefixes, draft trees, and sizes that suit a CPU."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxattn as ja
+from jaxattn.offline.workloads import Workload
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CascadeWorkload(Workload):
+    """The requests have their first `shared_keys` keys in common, and cascade attention reads them."""
+
+    shared_keys: int
+
+    @property
+    def shared_pages(self) -> int:
+        return self.shared_keys // self.page_size
+
+    @property
+    def num_pages(self) -> int:
+        return self.shared_pages + int((self.page_counts - self.shared_pages).sum())
+
+    def page_lists(self) -> list[np.ndarray]:
+        shuffled = np.random.default_rng(0).permutation(self.num_pages)
+        prefix, rest = np.split(shuffled, [self.shared_pages])
+        ends = np.cumsum(self.page_counts - self.shared_pages)
+        return [np.concatenate([prefix, own]) for own in np.split(rest, ends[:-1])]
+
+    def shrunk(self) -> Self:
+        return dataclasses.replace(super().shrunk(), shared_keys=128)
+
+    def attend(self, q: jax.Array, cache: ja.KVCache, batch: ja.Batch, *, backend: str = "auto") -> jax.Array:
+        return ja.cascade_attention(q, cache, batch, [0, batch.num_requests], backend=backend, **self.options)
+
+
+@dataclasses.dataclass(frozen=True)
+class TreeWorkload(Workload):
+    """Each request's new tokens form a binary tree."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        mask = np.eye(self.query_lens.max(), dtype=bool)
+        for token in range(1, len(mask)):
+            mask[token] |= mask[(token - 1) // 2]
+        return super().options | {"tree_mask": np.concatenate([mask[:count] for count in self.query_lens])}
+
+
+CASCADE = CascadeWorkload(((32, 1, 8192 + 128),), shared_keys=8192)
+TREES = {"tree": TreeWorkload(((32, 7, 4096),)), "large tree": TreeWorkload(((8, 63, 4096),))}
+
+CPU_WORKLOADS = {
+    "decode": Workload(((16, 1, 2048),)),
+    "skewed": Workload(((1, 1, 16384), (31, 1, 128))),
+    "prefill": Workload(((1, 2048, 2048),)),
+    "mixed": Workload(((1, 512, 512), (15, 1, 2048))),
+    "fp8": Workload(((16, 1, 2048),), fp8=True),
+    "window": Workload(((4, 1, 8192),), sliding_window=1024),
+}
+
+
+def flops(workload: Workload) -> int:
+    """Of the two matrix products, over the pairs of query and key that the causal mask and the window keep."""
+    pairs = 0
+    for count, queries, keys in workload.groups:
+        visible = np.minimum(np.arange(keys - queries, keys) + 1, workload.sliding_window or keys)
+        pairs += count * int(visible.sum())
+    return pairs * 4 * workload.num_heads * workload.head_dim
+
+
+def with_wide_table(workload: Workload, max_pages: int) -> tuple[jax.Array, ja.KVCache, ja.Batch]:
+    """The workload's arguments, with a block table of `max_pages` columns."""
+    q, cache, _ = workload.arguments()
+    batch = ja.Batch.from_lengths(workload.query_lens, workload.seq_lens, workload.page_lists(), max_pages=max_pages)
+    return q, cache, batch
+
+
+def with_large_pool(workload: Workload, times: int) -> tuple[jax.Array, ja.KVCache, ja.Batch]:
+    """The workload's arguments, with its pool repeated `times` times. The batch uses only the first."""
+    q, cache, batch = workload.arguments()
+    (pool,) = jax.tree.leaves(cache.data)
+    return q, ja.KVCache.wrap(jnp.concatenate([pool] * times), dtype=cache.dtype), batch
