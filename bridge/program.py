@@ -1,8 +1,8 @@
 """A user's step function, compiled so that it provably updates the cache in place."""
 
 import dataclasses
-import functools
 import re
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,29 +59,20 @@ class _UncheckedError(Exception):
 
 
 class Program:
-    """Whatever this raises before it has run leaves the pools untouched. It must then be discarded."""
+    """`fn` under `jax.jit`, with each of its compilations checked before it first runs.
+
+    Whatever a call raises before it has run leaves the pools untouched. The program must then be discarded.
+    """
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        self._checking = checking = [False]
+        # `step` holds this, not `self`, so that dropping the program frees it without waiting for the collector.
+        self._checking = checking = threading.Event()
 
         def step(pools: list[jax.Array], rest: Any, token: jax.Array | None, args: tuple[Any, ...]) -> Any:
-            if not checking[0]:
+            if not checking.is_set():
                 raise _UncheckedError
-            caches = join(pools, rest)
-            expected = _describe(caches)
-            written = _watch(caches)
-            result = fn(caches, *args)
-            if not isinstance(result, tuple) or len(result) != 2:
-                raise TypeError(f"fn must return a pair (cache, out), got {_describe(result)}")
-            if _describe(result[0]) != expected:
-                raise TypeError(f"fn must return the cache first, as it came: {expected}; got {_describe(result[0])}")
-            returned = {id(pool) for pool in split(result[0])[0]}
-            if any(id(pool) in returned for pool in split(written)[0]):
-                raise ValueError(
-                    "fn writes to a cache but returns it as it came, so the write would be lost; a write returns the "
-                    "new cache, so use cache = cache.write(...)"
-                )
-            return *split(result[0]), result[1]
+            caches, out = _call_checked(fn, join(pools, rest), args)
+            return *split(caches), out
 
         # Without `keep_unused`, JAX would drop the token, and not donate a pool that `fn` replaces.
         self._jitted = jax.jit(step, donate_argnums=0, keep_unused=True)
@@ -91,20 +82,33 @@ class Program:
             return self._jitted(pools, *others)
         except _UncheckedError:
             pass
-        self._checking[0] = True
+        self._checking.set()
         try:
             _refuse_copies(self._jitted.lower(pools, *others).compile(), pools)
             return self._jitted(pools, *others)  # which finds that compilation
         finally:
-            self._checking[0] = False
+            self._checking.clear()
 
 
-def _watch(caches: Any) -> list[KVCache]:
-    """A list, which each of `caches` joins when it is written to."""
+def _call_checked(fn: Callable[..., Any], caches: Any, args: tuple[Any, ...]) -> tuple[Any, Any]:
+    """`fn(caches, *args)`, which must return caches like those it was given, and lose no write to them."""
     written: list[KVCache] = []
-    for cache in jax.tree.leaves(caches, is_leaf=is_cache):
-        object.__setattr__(cache, "_check_writable", functools.partial(written.append, dataclasses.replace(cache)))
-    return written
+    caches = jax.tree.map(lambda cache: dataclasses.replace(cache, _on_write=written.append), caches, is_leaf=is_cache)
+    given, expected = jax.tree.leaves(caches, is_leaf=is_cache), _describe(caches)
+    result = fn(caches, *args)
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise TypeError(f"fn must return a pair (cache, out), got {_describe(result)}")
+    new_caches, out = result
+    if _describe(new_caches) != expected:
+        raise TypeError(f"fn must return the cache first, as it came: {expected}; got {_describe(new_caches)}")
+    outdated, _ = split([cache for cache in given if cache in written])
+    returned, _ = split(new_caches)
+    if set(map(id, outdated)) & set(map(id, returned)):
+        raise ValueError(
+            "fn writes to a cache but returns it as it came, so the write would be lost; a write returns the "
+            "new cache, so use cache = cache.write(...)"
+        )
+    return new_caches, out
 
 
 def _describe(tree: Any) -> Any:

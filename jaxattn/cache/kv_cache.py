@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -48,6 +48,8 @@ class KVCache:
     kv_axis: int | None
     dtype: np.dtype
     sharding: CacheSharding | None = None
+    # Called with the cache before each update of it. It is no part of the pytree, so flattening drops it.
+    _on_write: Callable[["KVCache"], None] | None = dataclasses.field(default=None, repr=False, kw_only=True)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
@@ -187,6 +189,8 @@ class KVCache:
 
     def _check_writable(self) -> None:
         """Every update begins here, so that the bridge can refuse one that would be lost."""
+        if self._on_write is not None:
+            self._on_write(self)
 
     def _parse_slots(self, given: Indices) -> jax.Array:
         slots = checks.indices("slots", given, 1)

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import gc
 import threading
 import weakref
@@ -139,6 +140,28 @@ def test_a_bad_step_raises_and_leaves_the_cache_whole(fn, error, message):
     assert shared.step(bump) == 7
     with shared.torch() as kv:
         assert (kv.data_ptr(), kv.sum()) == (address, 7 * kv.numel() + 64)
+
+
+def test_fn_gets_a_plain_cache_that_a_loop_can_carry():
+    def three_bumps(cache):
+        assert type(cache) is ja.KVCache
+        assert jax.tree.structure(cache) == jax.tree.structure(new_cache())
+        cache, _ = bump(cache)
+        return jax.lax.scan(lambda cache, _: bump(cache), cache, length=2)
+
+    shared = bridge.SharedKVCache(new_cache())
+    assert shared.step(three_bumps).tolist() == [1, 2]
+    assert first(shared) == 3
+
+
+def test_a_write_to_a_scratch_cache_made_from_the_shared_one_is_not_taken_for_lost():
+    def bump_scratch(cache):
+        scratch, _ = bump(dataclasses.replace(cache, data=jnp.zeros_like(cache.data[:1])))
+        return cache, scratch.data.sum()
+
+    shared = bridge.SharedKVCache(new_cache())
+    assert shared.step(bump_scratch) == 64
+    assert first(shared) == 0
 
 
 def test_arguments_that_would_be_misread_are_refused_and_disabling_jit_does_no_harm():
