@@ -2,7 +2,7 @@
 
 from jaxattn.serving import input_batch, sglang
 from jaxattn.serving.buckets import Bucket, Buckets
-from jaxattn.serving.input_batch import InputBatch, InputBuffers
+from jaxattn.serving.input_buffers import InputBatch, InputBuffers
 from jaxattn.serving.layer import Attention
 from jaxattn.serving.moves import move_pages
 from jaxattn.serving.pages import Lease, Move, PagePool

@@ -3,20 +3,21 @@
 Request state lives in persistent rows, and batch entry `b` uses row `idx_mapping[b]`. An entry whose row is -1 is
 padding, and must have no tokens and no logits. Each function is jitted, donates the arrays that it updates, and
 returns their new values. Inside another `jax.jit` it is part of that program. Positions and indices are int32.
+
+In the shapes, `B` is the number of entries, `R` of rows and `T` of tokens, padding included. Arrays of offsets and
+`seq_lens` may be longer than the batch needs, as the buffers are.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxattn.core import checks
 from jaxattn.core.ragged import owners
-from jaxattn.core.serialisation import exportable
+from jaxattn.serving.input_buffers import InputBatch, InputBuffers
 
 __all__ = [
     "InputBatch",
@@ -32,87 +33,6 @@ __all__ = [
 Array = jax.Array
 
 
-@exportable
-@jax.tree_util.register_pytree_node_class
-class InputBuffers:
-    """Zeroed arrays for the largest step. Assign what the functions return to their attributes."""
-
-    def __init__(self, max_num_reqs: int, max_num_tokens: int) -> None:
-        requests = checks.static_int("max_num_reqs", max_num_reqs, minimum=1)
-        tokens = checks.static_int("max_num_tokens", max_num_tokens, minimum=1)
-        self.input_ids, self.positions = jnp.zeros(tokens, jnp.int32), jnp.zeros(tokens, jnp.int32)
-        self.query_start_loc, self.seq_lens = jnp.zeros(requests + 1, jnp.int32), jnp.zeros(requests, jnp.int32)
-
-    def tree_flatten(self) -> tuple[list[Array], tuple[str, ...]]:
-        return list(vars(self).values()), tuple(vars(self))
-
-    @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], arrays: list[Array]) -> Self:
-        buffers = object.__new__(cls)
-        vars(buffers).update(zip(names, arrays, strict=True))
-        return buffers
-
-
-@dataclasses.dataclass(frozen=True)
-class InputBatch:
-    """One step's inputs, with the host's copies of those that it decided. Pass its arrays, not itself, to `jax.jit`."""
-
-    req_ids: list[str]
-    num_scheduled_tokens: np.ndarray
-    num_tokens: int
-    num_tokens_after_padding: int
-    num_draft_tokens: int
-    idx_mapping: Array
-    idx_mapping_np: np.ndarray
-    expanded_idx_mapping: Array
-    query_start_loc: Array
-    query_start_loc_np: np.ndarray
-    seq_lens: Array
-    input_ids: Array
-    positions: Array
-    logits_indices: Array
-    cu_num_logits: Array
-    cu_num_logits_np: np.ndarray
-    attn_metadata: Mapping[str, Any] | None = None  # by layer
-    slot_mappings: Mapping[str, Array] | None = None
-    mrope_positions: Array | None = None  # [3, padded T]
-    inputs_embeds: Array | None = None  # [padded T, hidden]
-
-    @property
-    def num_reqs(self) -> int:
-        return len(self.req_ids)
-
-    @classmethod
-    def make_dummy(cls, num_reqs: int, num_tokens: int, input_buffers: InputBuffers) -> Self:
-        """Requests of equal length, the last with the remainder, for a profile run. It updates `input_buffers`."""
-        count = checks.static_int("num_reqs", num_reqs, minimum=1)
-        tokens = checks.static_int("num_tokens", num_tokens, minimum=count)
-        if count > len(input_buffers.seq_lens) or tokens > len(input_buffers.input_ids):
-            room = len(input_buffers.seq_lens), len(input_buffers.input_ids)
-            raise ValueError(f"(num_reqs, num_tokens) is {count, tokens}, but the buffers have room for {room}")
-        starts = np.append(np.arange(count) * (tokens // count), tokens).astype(np.int32)
-        vars(input_buffers).update(vars(_fill_dummy(input_buffers, starts)))
-        rows, logits = np.arange(count, dtype=np.int32), np.arange(count + 1, dtype=np.int32)
-        return cls(
-            req_ids=[f"dummy-{row}" for row in rows],
-            num_scheduled_tokens=np.diff(starts),
-            num_tokens=tokens,
-            num_tokens_after_padding=tokens,
-            num_draft_tokens=0,
-            idx_mapping=jnp.asarray(rows),
-            idx_mapping_np=rows,
-            expanded_idx_mapping=jnp.asarray(rows),
-            query_start_loc=jnp.asarray(starts),
-            query_start_loc_np=starts,
-            seq_lens=jnp.asarray(np.diff(starts)),
-            input_ids=jnp.zeros(tokens, jnp.int32),
-            positions=jnp.zeros(tokens, jnp.int32),
-            logits_indices=jnp.asarray(starts[1:] - 1),
-            cu_num_logits=jnp.asarray(logits),
-            cu_num_logits_np=logits,
-        )
-
-
 def _takes_lists[F: Callable[..., Any]](fn: F) -> F:
     def convert(value: Any) -> Any:
         return jnp.asarray(value) if isinstance(value, list | tuple) else value
@@ -122,15 +42,6 @@ def _takes_lists[F: Callable[..., Any]](fn: F) -> F:
         return fn(*map(convert, args), **{name: convert(value) for name, value in kwargs.items()})
 
     return on_arrays  # type: ignore[return-value]
-
-
-@jax.jit(donate_argnums=0)
-def _fill_dummy(buffers: InputBuffers, starts: Array) -> InputBuffers:
-    used = jnp.arange(len(buffers.input_ids)) < starts[-1]
-    buffers.input_ids, buffers.positions = (jnp.where(used, 0, x) for x in (buffers.input_ids, buffers.positions))
-    buffers.query_start_loc = jnp.full_like(buffers.query_start_loc, starts[-1]).at[: len(starts)].set(starts)
-    buffers.seq_lens = jnp.diff(buffers.query_start_loc)
-    return buffers
 
 
 @jax.jit(donate_argnames=("input_ids", "next_prefill_tokens"))
@@ -144,7 +55,20 @@ def prepare_prefill_inputs(
     prefill_len: Array,
     num_computed_tokens: Array,
 ) -> tuple[Array, Array]:
-    """Copy each unfinished prompt's next chunk, and note the token after it. Returns the first two arguments."""
+    """Copy each unfinished prompt's next chunk, and note the token after it.
+
+    Args:
+        input_ids: The step's tokens, `[T]`, which receive the chunks. It is donated.
+        next_prefill_tokens: For each row, `[R]`, it receives the token after the chunk, if there is one. It is donated.
+        idx_mapping: Each entry's row, `[B]`.
+        query_start_loc: The offsets of the entries' tokens, `[B + 1]`.
+        prefill_token_ids: Each row's prompt, `[R, max_length]`.
+        prefill_len: The length of each row's prompt, `[R]`.
+        num_computed_tokens: How many tokens each row had in the cache before this step, `[R]`.
+
+    Returns:
+        The new `(input_ids, next_prefill_tokens)`.
+    """
     starts = _offsets("query_start_loc", query_start_loc, idx_mapping)
     computed, length = num_computed_tokens[idx_mapping], prefill_len[idx_mapping]
     entry, index, real = _spread(starts, len(input_ids))
@@ -162,7 +86,25 @@ def prepare_prefill_inputs(
 def prepare_pos_seq_lens(
     idx_mapping: Array, query_start_loc: Array, num_computed_tokens: Array, pos: Array, seq_lens: Array
 ) -> tuple[Array, Array]:
-    """Each token's position, and each entry's length with them. Returns `(pos, seq_lens)`."""
+    """Compute each token's position, and each entry's length with its new tokens.
+
+    Args:
+        idx_mapping: Each entry's row, `[B]`.
+        query_start_loc: The offsets of the entries' tokens, `[B + 1]`.
+        num_computed_tokens: How many tokens each row had in the cache before this step, `[R]`.
+        pos: The buffer for the positions, `[T]`, whose padding is left as it is. It is donated.
+        seq_lens: The buffer for the lengths, `[B]`, whose spare entries become 0. It is donated.
+
+    Returns:
+        The new `(pos, seq_lens)`.
+
+    Examples:
+        >>> from jaxattn.serving import InputBuffers, input_batch
+        >>> buffers = InputBuffers(2, 4)
+        >>> pos, lens = input_batch.prepare_pos_seq_lens([1, 0], [0, 1, 4], [0, 7], buffers.positions, buffers.seq_lens)
+        >>> pos.tolist(), lens.tolist()
+        ([7, 0, 1, 2], [8, 3])
+    """
     starts = _offsets("query_start_loc", query_start_loc, idx_mapping)
     if len(seq_lens) < len(idx_mapping):
         raise ValueError(f"seq_lens has {len(seq_lens)} entries, but the batch has {len(idx_mapping)}")
@@ -185,9 +127,21 @@ def combine_sampled_and_draft_tokens(
     cu_num_logits: Array,
     num_logits: int,
 ) -> tuple[Array, Array]:
-    """Give each decoding entry its last token and its drafts. Returns `(input_ids, logits_indices)`.
+    """Give each decoding entry its last token and its drafts, and find the tokens whose logits are wanted.
 
-    `num_logits` is static, and may be padded: the spare indices are 0.
+    Args:
+        input_ids: The step's tokens, `[T]`. It is donated.
+        idx_mapping: Each entry's row, `[B]`.
+        last_sampled_tokens: Each row's latest token, `[R]` or `[R, 1]`.
+        query_start_loc: The offsets of the entries' tokens, `[B + 1]`.
+        seq_lens: Each entry's length with its new tokens, `[B]`.
+        prefill_len: The length of each row's prompt, `[R]`.
+        draft_tokens: Each row's drafts, `[R, steps]`.
+        cu_num_logits: The offsets of the entries' logits, `[B + 1]`. An entry has one logit more than it has drafts.
+        num_logits: The number of logits, which is static and may be padded.
+
+    Returns:
+        The new `input_ids`, and `logits_indices` of shape `[num_logits]`, whose spare entries are 0.
     """
     ends = _offsets("query_start_loc", query_start_loc, idx_mapping)[1:]
     logit_starts = _offsets("cu_num_logits", cu_num_logits, idx_mapping)
@@ -203,10 +157,20 @@ def combine_sampled_and_draft_tokens(
 @jax.jit(static_argnames=("total_num_logits", "max_expand_len"))
 @_takes_lists
 def expand_idx_mapping(idx_mapping: Array, total_num_logits: int, cu_num_logits: Array, max_expand_len: int) -> Array:
-    """Each entry's row, once for each of its logits, of which it has at most `max_expand_len`. Spare ones are -1."""
+    """Repeat each entry's row once for each of its logits.
+
+    Args:
+        idx_mapping: Each entry's row, `[B]`.
+        total_num_logits: The number of logits, which is static and may be padded.
+        cu_num_logits: The offsets of the entries' logits, `[B + 1]`.
+        max_expand_len: The most logits that an entry has. It must be positive, and does not affect the result.
+
+    Returns:
+        The rows, `[total_num_logits]`. The spare ones are -1.
+    """
     checks.static_int("max_expand_len", max_expand_len, minimum=1)
-    entry, _, real = _spread(_offsets("cu_num_logits", cu_num_logits, idx_mapping), total_num_logits)
-    return jnp.where(real, idx_mapping[entry], -1)
+    logits = _spread(_offsets("cu_num_logits", cu_num_logits, idx_mapping), total_num_logits)
+    return jnp.where(logits.real, idx_mapping[logits.entry], -1)
 
 
 @jax.jit(donate_argnames="num_sampled")
@@ -214,7 +178,18 @@ def expand_idx_mapping(idx_mapping: Array, total_num_logits: int, cu_num_logits:
 def get_num_sampled_and_rejected(
     num_sampled: Array, seq_lens: Array, cu_num_logits: Array, idx_mapping: Array, prefill_len: Array
 ) -> tuple[Array, Array]:
-    """Returns `(num_sampled, num_rejected)`, both 0 for an entry that is not through its prompt."""
+    """Count the tokens that each entry gained, and the drafts that it lost.
+
+    Args:
+        num_sampled: How many tokens the sampler gave each entry, `[B]`. It is donated.
+        seq_lens: Each entry's length with its new tokens, `[B]`.
+        cu_num_logits: The offsets of the entries' logits, `[B + 1]`.
+        idx_mapping: Each entry's row, `[B]`.
+        prefill_len: The length of each row's prompt, `[R]`.
+
+    Returns:
+        `(num_sampled, num_rejected)`, each `[B]`. Both are 0 for an entry that is not through its prompt.
+    """
     num_logits = jnp.diff(_offsets("cu_num_logits", cu_num_logits, idx_mapping))
     samples = (idx_mapping >= 0) & (seq_lens[: len(idx_mapping)] >= prefill_len[idx_mapping])
     return jnp.where(samples, num_sampled, 0), jnp.where(samples, num_logits - num_sampled, 0)
@@ -232,9 +207,21 @@ def post_update(
     num_rejected: Array,
     query_start_loc: Array,
 ) -> tuple[Array, Array, Array]:
-    """Record a step's results. Returns `(num_computed_tokens, last_sampled_tokens, output_bin_counts)`.
+    """Record a step's results in the rows.
 
-    `sampled_tokens` is `[B, steps + 1]`. An engine without penalties can pass counts of shape `[rows, 0]`.
+    Args:
+        idx_mapping: Each entry's row, `[B]`.
+        num_computed_tokens: How many tokens each row had in the cache before this step, `[R]`. It is donated.
+        last_sampled_tokens: Each row's latest token, `[R]` or `[R, 1]`. It is donated.
+        output_bin_counts: How often each row has produced each token, `[R, vocab]`, or `[R, 0]` for an engine without
+            penalties. It is donated.
+        sampled_tokens: The tokens that were sampled, `[B, steps + 1]`.
+        num_sampled: How many of those each entry keeps, `[B]`.
+        num_rejected: How many of its drafts were rejected, `[B]`.
+        query_start_loc: The offsets of the entries' tokens, `[B + 1]`.
+
+    Returns:
+        The new `(num_computed_tokens, last_sampled_tokens, output_bin_counts)`.
     """
     taken = jnp.diff(_offsets("query_start_loc", query_start_loc, idx_mapping)) - num_rejected
     last = sampled_tokens.at[jnp.arange(len(idx_mapping)), num_sampled - 1].get(mode="clip")
@@ -263,7 +250,8 @@ def _spread(starts: Array, size: int) -> _Spread:
 
 def _offsets(name: str, starts: Array, idx_mapping: Array) -> Array:
     """The batch's own offsets, from a buffer that may be longer."""
-    (count,), starts = checks.indices("idx_mapping", idx_mapping, 1).shape, checks.indices(name, starts, 1)
+    count = len(checks.indices("idx_mapping", idx_mapping, 1))
+    starts = checks.indices(name, starts, 1)
     if not count or len(starts) <= count:
         raise ValueError(f"idx_mapping must have B > 0 entries and {name} B + 1; got {count} and {len(starts)}")
     return starts[: count + 1]

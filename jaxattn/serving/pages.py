@@ -12,7 +12,12 @@ from jaxattn.core import checks
 
 
 class Move(NamedTuple):
-    """Pages to copy, as `(source, destination)`: within the device, "out" to the host, or back "in"."""
+    """Pages to copy.
+
+    Attributes:
+        kind: It is `"copy"` within the device, `"out"` to the host, or `"in"` from it.
+        pairs: The page numbers, as `(source, destination)`.
+    """
 
     kind: Literal["copy", "out", "in"]
     pairs: list[tuple[int, int]]
@@ -35,9 +40,25 @@ class Lease:
 
 
 class PagePool:
-    """Reference counts for `num_pages` pages, with a prefix cache, and `num_host_pages` more to swap into.
+    """Reference counts for a cache's pages, with a prefix cache, and pages on the host to swap into.
 
     A full page that nobody holds stays in the prefix cache until it is needed, the least recently used first.
+
+    Args:
+        num_pages: The number of pages in the cache.
+        page_size: The number of tokens in a page.
+        prefix_caching: Whether later sequences may start on full pages that hold the same tokens.
+        num_host_pages: The number of pages in the host's cache.
+
+    Examples:
+        >>> from jaxattn.serving import PagePool
+        >>> pool, prompt = PagePool(num_pages=8, page_size=4), [1, 2, 3, 4, 5, 6]
+        >>> lease = pool.open(prompt)
+        >>> pool.reserve(lease, 6), lease.pages
+        (True, [0, 1])
+        >>> pool.commit(lease, prompt, 6)  # after the step that stores them
+        >>> pool.open(prompt).length  # the full page is shared
+        4
     """
 
     def __init__(self, num_pages: int, page_size: int, *, prefix_caching: bool = True, num_host_pages: int = 0) -> None:
@@ -58,13 +79,19 @@ class PagePool:
 
     @property
     def num_host_free(self) -> int:
+        """The host's pages that nobody holds."""
         return len(self._host_free)
 
     def open(self, tokens: Sequence[int], *, salt: bytes = b"") -> Lease:
-        """Start a sequence on as much of `tokens` as is cached. The last is always left, since its logits are needed.
+        """Start a sequence on as much of its prompt as is cached.
 
-        Sequences share pages only if they have the same `salt`. Put in it whatever else changes keys and values, such
-        as an adapter or an image, or whoever must not learn from timing what others have sent.
+        Args:
+            tokens: The prompt. Its last token is never taken from the cache, since its logits are needed.
+            salt: Sequences share pages only if this is the same. Put in it whatever else changes keys and values, such
+                as an adapter or an image, or whoever must not learn from timing what others have sent.
+
+        Returns:
+            A lease whose `length` is the number of cached tokens.
         """
         lease = Lease([], 0, _digests=[hashlib.sha256(salt).digest()])
         while lease.length + self.page_size < len(tokens):
@@ -77,22 +104,41 @@ class PagePool:
         return lease
 
     def fork(self, lease: Lease) -> Lease:
-        """Another sequence with the same tokens. They share every page until one of them writes to it."""
+        """Another sequence with the same tokens. They share every page until one of them writes to it.
+
+        Args:
+            lease: The sequence, which must be on the device.
+        """
         used = self._on("device", lease).pages[: self._pages_for(lease.length)]
         pages = [page if page < 0 else self._hold(page) for page in used]
         return Lease(pages, lease.length, _digests=list(lease._digests))
 
     def room(self, lease: Lease) -> int:
-        """How many more tokens `reserve` would find pages for."""
-        spare = self.num_free - self._must_copy(self._on("device", lease))
+        """How many more tokens `reserve` would find pages for.
+
+        Args:
+            lease: The sequence, which must be on the device.
+        """
+        spare = self.num_free
+        if self._must_copy(self._on("device", lease)):
+            spare -= 1
         return 0 if spare < 0 else (len(lease.pages) + spare) * self.page_size - lease.length
 
     def reserve(self, lease: Lease, num_tokens: int) -> bool:
-        """Give the sequence pages of its own for `num_tokens` more. If there are too few, nothing changes."""
+        """Give a sequence pages of its own for more tokens. A partly filled page that it shares is copied, by a move.
+
+        Args:
+            lease: The sequence, which must be on the device.
+            num_tokens: How many tokens it needs room for, after its `length`.
+
+        Returns:
+            Whether there were enough pages. If not, nothing has changed.
+        """
         if checks.static_int("num_tokens", num_tokens, minimum=1) > self.room(lease):
             return False
         if self._must_copy(lease):
-            shared = lease.pages[column := lease.length // self.page_size]
+            column = lease.length // self.page_size
+            shared = lease.pages[column]
             lease.pages[column] = self._take()
             self._move("copy", [(shared, lease.pages[column])])
             self._drop(shared)
@@ -100,7 +146,16 @@ class PagePool:
         return True
 
     def commit(self, lease: Lease, tokens: Sequence[int], length: int) -> None:
-        """Record that the pages now hold the first `length` of `tokens`. Rejected drafts are simply not counted."""
+        """Record what a step stored. Pages that are now full enter the prefix cache.
+
+        Args:
+            lease: The sequence, which must be on the device.
+            tokens: Its tokens, from the start.
+            length: How many of them its pages now hold. Rejected drafts are simply not counted.
+
+        Raises:
+            ValueError: `length` is less than before, or more than is reserved or given.
+        """
         most = min(len(self._on("device", lease).pages) * self.page_size, len(tokens))
         if self._must_copy(lease):
             most = lease.length
@@ -114,7 +169,12 @@ class PagePool:
                 self._digest_of[page] = digest
 
     def trim(self, lease: Lease, sliding_window: int) -> None:
-        """Release the pages that no later token can see."""
+        """Release the pages that no later token can see. They become -1 in `lease.pages`.
+
+        Args:
+            lease: The sequence, which must be on the device.
+            sliding_window: How many keys a token sees, its own included.
+        """
         window = checks.static_int("sliding_window", sliding_window, minimum=1)
         for column in reversed(range((self._on("device", lease).length - window + 1) // self.page_size)):
             if lease.pages[column] < 0:
@@ -123,33 +183,48 @@ class PagePool:
             lease.pages[column] = -1
 
     def swap_out(self, lease: Lease) -> bool:
-        """Move the sequence to the host, if there is room there."""
+        """Move a sequence to the host, and return whether there was room there.
+
+        Args:
+            lease: The sequence, which must be on the device.
+        """
         used = self._on("device", lease).pages[: self._pages_for(lease.length)]
         if sum(page >= 0 for page in used) > self.num_host_free:
             return False
         homes = [page if page < 0 else self._host_free.pop() for page in used]
-        self._move("out", [pair for pair in zip(used, homes, strict=True) if pair[0] >= 0])
+        self._move("out", [(page, home) for page, home in zip(used, homes, strict=True) if page >= 0])
         self.close(lease)
         lease.pages, lease.where = homes, "host"
         return True
 
     def swap_in(self, lease: Lease) -> bool:
-        """Bring it back, if there is room on the device."""
+        """Bring a sequence back to the device, and return whether there was room there.
+
+        Args:
+            lease: The sequence, which must be on the host.
+        """
         homes = self._on("host", lease).pages
         if sum(page >= 0 for page in homes) > self.num_free:
             return False
         pages = [home if home < 0 else self._take() for home in homes]
-        self._move("in", [pair for pair in zip(homes, pages, strict=True) if pair[0] >= 0])
+        self._move("in", [(home, page) for home, page in zip(homes, pages, strict=True) if home >= 0])
         self.close(lease)
         lease.pages, lease.where = pages, "device"
         return True
 
     def close(self, lease: Lease) -> None:
-        """End the sequence. Its last pages will leave the prefix cache first, being of no use without the rest."""
-        release = self._host_free.append if lease.where == "host" else self._drop
-        for page in reversed((lease if lease.where == "host" else self._on("device", lease)).pages):
-            if page >= 0:
-                release(page)
+        """End a sequence. Its last pages will leave the prefix cache first, being of no use without the rest.
+
+        Args:
+            lease: The sequence, on the device or on the host.
+        """
+        held = [page for page in reversed(lease.pages) if page >= 0]
+        if lease.where == "host":
+            self._host_free += held
+        else:
+            self._on("device", lease)
+            for page in held:
+                self._drop(page)
         lease.pages, lease.where = [], "closed"
 
     def take_moves(self) -> list[Move]:
@@ -158,7 +233,8 @@ class PagePool:
         return moves
 
     def _move(self, kind: Literal["copy", "out", "in"], pairs: list[tuple[int, int]]) -> None:
-        self._moves += [Move(kind, pairs)] * bool(pairs)
+        if pairs:
+            self._moves.append(Move(kind, pairs))
 
     def _on(self, where: str, lease: Lease) -> Lease:
         if lease.where != where:

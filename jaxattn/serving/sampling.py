@@ -20,11 +20,26 @@ def check_sampling(temperature: float, top_p: float) -> None:
 def sample(
     logits: jax.Array, seeds: Indices, positions: Indices, *, temperature: float = 1.0, top_p: float = 1.0
 ) -> jax.Array:
-    """int32 `[n]`: a token for each row of `logits`, or -1 if the row has a NaN or no finite maximum.
+    """Choose a token for each row of `logits`.
 
     A row's randomness depends only on its entries of `seeds` and `positions`. So a request gets the same tokens
-    whatever shares its batch, with or without speculation. `temperature` and `top_p` are static; a temperature of 0
-    takes the likeliest token. `top_p` keeps the fewest likeliest tokens that reach it, and any that tie with them.
+    whatever shares its batch, with or without speculation.
+
+    Args:
+        logits: The scores, `[n, vocab]`.
+        seeds: The seed of each row's request, as integers `[n]`.
+        positions: Each row's position in its request, as integers `[n]`.
+        temperature: What the logits are divided by. It is static, and 0 takes the likeliest token.
+        top_p: Only the fewest likeliest tokens that reach this probability are kept, with any that tie. It is static.
+
+    Returns:
+        The tokens, as int32 `[n]`. A row with a NaN or without a finite maximum gets -1.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn.serving import sample
+        >>> sample(jnp.array([[0.1, 2.0, 0.3]]), seeds=[0], positions=[5], temperature=0).tolist()
+        [1]
     """
     check_sampling(temperature, top_p)
     seeds, positions = checks.indices("seeds", seeds, 1), checks.indices("positions", positions, 1)

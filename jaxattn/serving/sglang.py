@@ -44,18 +44,29 @@ def make_step(
     """The step for one forward batch.
 
     Args:
-        mode: "decode" or "idle": one new token each. "draft_decode": the same, `draft_step + 1` tokens further on.
-            "target_verify": `num_draft_tokens` more tokens each. "extend" and "draft_extend": the last
-            `extend_seq_lens` tokens are new, which for "extend" defaults to all of them.
-        req_to_token: `[max_reqs, max_context_len]`: the slot of each position of each row.
-        req_pool_indices: `[B]`: each request's row. -1 is padding, whose tokens see no key and have slot -1.
-        seq_lens: `[B]`, as SGLang gives them for the mode.
-        page_size: The cache's.
-        out_cache_loc: `[T]`: where the new tokens go. By default they are looked up in `req_to_token`, so a
-            batch that is padded with a real row, as SGLang's replays are, must give it.
-        full_to_swa: The slot in the windowed layers' pool for each slot of the full one. It makes `Step.windowed`.
+        mode: With `"decode"` or `"idle"`, each request has one new token. `"draft_decode"` is the same,
+            `draft_step + 1` tokens further on. With `"target_verify"`, each has `num_draft_tokens` more. With
+            `"extend"` and `"draft_extend"`, its last `extend_seq_lens` tokens are new.
+        req_to_token: The slot of each position of each row, `[max_reqs, max_context_len]`.
+        req_pool_indices: Each request's row, `[B]`. -1 is padding, whose tokens see no key and have slot -1.
+        seq_lens: The lengths, `[B]`, as SGLang gives them for the mode.
+        page_size: The number of tokens in a page of the cache.
+        extend_seq_lens: Each request's number of new tokens, `[B]`, in the extend modes only. For `"extend"` it
+            defaults to all of them.
+        num_draft_tokens: The static number of tokens to verify for each request, in `"target_verify"` only.
+        draft_step: Which draft this is, as a scalar from 0, in `"draft_decode"` only.
+        out_cache_loc: Where the new tokens go, `[T]`. By default they are looked up in `req_to_token`, so a batch that
+            is padded with a real row, as SGLang's replays are, must give it.
+        full_to_swa: For each slot of the full pool, `[slots]`, the slot in the windowed layers' pool. It makes
+            `Step.windowed`.
         num_tokens: `T`, which the extend modes need under `jax.jit` unless `out_cache_loc` shows it.
         max_pages: The table's width. It defaults to the longest request's, or under `jax.jit` to the most possible.
+
+    Examples:
+        >>> from jaxattn.serving import sglang
+        >>> step = sglang.make_step("decode", [[4, 5, 2, 3]], req_pool_indices=[0], seq_lens=[3], page_size=2)
+        >>> step.batch.block_table.tolist(), step.slots.tolist()
+        ([[2, 1]], [2])
     """
     given = {"extend_seq_lens": extend_seq_lens, "num_draft_tokens": num_draft_tokens, "draft_step": draft_step}
     _check_mode(mode, given)
@@ -76,14 +87,17 @@ def make_step(
         raise ValueError(f"each array of requests must have shape [B], got {rows.shape, lengths.shape, queries.shape}")
     if extend_seq_lens is not None and not checks.is_traced(queries, lengths):
         new, total = np.asarray(queries), np.asarray(lengths)
-        for b in np.flatnonzero((new < 0) | (new > total))[:1]:
+        wrong = (new < 0) | (new > total)
+        if wrong.any():
+            b = wrong.argmax()
             raise ValueError(f"request {b}: extend_seq_lens is {new[b]}, but must be from 0 to seq_lens, {total[b]}")
 
     slots = None if out_cache_loc is None else checks.indices("out_cache_loc", out_cache_loc, 1)
     if num_tokens is None and slots is None and mode.endswith("extend") and checks.is_traced(queries):
         raise TypeError(f"under jax.jit, mode {mode!r} needs num_tokens or out_cache_loc")
-    size = num_tokens if num_tokens is not None else needed if slots is None else len(slots)
-    size = checks.static_int("num_tokens, or the length of out_cache_loc,", size, minimum=needed)
+    if num_tokens is None:
+        num_tokens = needed if slots is None else len(slots)
+    size = checks.static_int("num_tokens, or the length of out_cache_loc,", num_tokens, minimum=needed)
     if slots is not None and len(slots) != size:
         raise ValueError(f"out_cache_loc must have num_tokens = {size} entries, got {len(slots)}")
 
@@ -95,28 +109,43 @@ def make_step(
     positions, windowed = batch.positions(size), None
     if full_to_swa is not None:
         mapping = checks.indices("full_to_swa", full_to_swa, 1)
-        table, places = (_translate(mapping, x) for x in (first_slots, slots))
-        windowed = Step(
-            Batch(batch.query_start_loc, lengths, table // page_size), places, positions, page_size=page_size
-        )
+        table = _translate(mapping, first_slots) // page_size
+        second_batch = Batch(batch.query_start_loc, lengths, table)
+        windowed = Step(second_batch, _translate(mapping, slots), positions, page_size=page_size)
     return Step(batch, slots, positions, windowed, page_size=page_size)
 
 
 def make_draft_steps(num_steps: int, *batch: Any, out_cache_loc: Indices | None = None, **options: Any) -> list[Step]:
-    """The `num_steps - 1` "draft_decode" steps of a chain of drafts. The rest are `make_step`'s arguments.
+    """The `num_steps - 1` steps of a chain of drafts, in mode `"draft_decode"`.
 
-    `out_cache_loc` is `[B * num_steps]`, as in SGLang: each request's slots, one for each step.
+    Args:
+        num_steps: The length of the chain.
+        *batch: The arguments of `make_step` from `req_to_token` to `page_size`.
+        out_cache_loc: Each request's slots, one for each step, as `[B * num_steps]`, as in SGLang.
+        **options: Further keywords of `make_step`.
     """
     count = checks.static_int("num_steps", num_steps, minimum=1)
     slots = None if out_cache_loc is None else checks.indices("out_cache_loc", out_cache_loc, 1)
     if slots is not None and len(slots) % count:
         raise ValueError(f"out_cache_loc must have num_steps = {count} entries for each request, got {len(slots)}")
-    each = [None if slots is None else slots[i::count] for i in range(count - 1)]
-    return [make_step("draft_decode", *batch, draft_step=i, out_cache_loc=own, **options) for i, own in enumerate(each)]
+    steps = []
+    for i in range(count - 1):
+        own = None if slots is None else slots[i::count]
+        steps.append(make_step("draft_decode", *batch, draft_step=i, out_cache_loc=own, **options))
+    return steps
 
 
 def layers_mapping(windowed: Sequence[bool]) -> list[tuple[int, bool]]:
-    """For each layer of a hybrid model: its index within its own pool, and whether that is the windowed one."""
+    """For each layer of a hybrid model: its index within its own pool, and whether that is the windowed one.
+
+    Args:
+        windowed: Whether each layer has a sliding window.
+
+    Examples:
+        >>> from jaxattn.serving import sglang
+        >>> sglang.layers_mapping([True, False, True])
+        [(0, True), (0, False), (1, True)]
+    """
     kinds = [checks.flag("windowed", kind) for kind in windowed]
     return [(kinds[:layer].count(kind), kind) for layer, kind in enumerate(kinds)]
 
@@ -139,7 +168,9 @@ def _table_width(
         least, default = 0, -(-shape[1] // page_size)
     else:
         rows_, lengths_ = np.asarray(rows), np.asarray(lengths)
-        for b in np.flatnonzero((rows_ < -1) | (rows_ >= shape[0]) | (lengths_ < 0) | (lengths_ > shape[1]))[:1]:
+        outside = (rows_ < -1) | (rows_ >= shape[0]) | (lengths_ < 0) | (lengths_ > shape[1])
+        if outside.any():
+            b = outside.argmax()
             raise ValueError(f"request {b}: row {rows_[b]}, of length {lengths_[b]}, is outside req_to_token {shape}")
         least = default = -(-int(lengths_.max(initial=0)) // page_size)
     return default if max_pages is None else checks.static_int("max_pages", max_pages, minimum=least)

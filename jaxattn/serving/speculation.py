@@ -10,21 +10,50 @@ from jaxattn.core import checks
 
 
 def lookup_drafts(tokens: Sequence[int], count: int, *, longest_match: int = 4) -> list[int]:
-    """Prompt lookup: `count` tokens that followed the latest of the longest earlier matches of the ending, or none."""
-    count, history = checks.static_int("count", count, minimum=0), np.asarray(tokens)
+    """Propose drafts by prompt lookup: what followed the latest of the longest earlier matches of the text's ending.
+
+    Args:
+        tokens: The text so far.
+        count: How many drafts to propose.
+        longest_match: The most tokens of the ending that are compared.
+
+    Returns:
+        `count` tokens, or none if the last token has not occurred before.
+
+    Examples:
+        >>> from jaxattn.serving import lookup_drafts
+        >>> lookup_drafts([1, 2, 3, 4, 1, 2], 2)
+        [3, 4]
+    """
+    count = checks.static_int("count", count, minimum=0)
+    longest_match = checks.static_int("longest_match", longest_match, minimum=1)
+    history = np.asarray(tokens)
     ends, best = np.arange(len(history) - 1), None
-    for back in range(min(checks.static_int("longest_match", longest_match, minimum=1), len(history))):
+    for back in range(min(longest_match, len(history))):
         ends = ends[(ends >= back) & (history[ends - back] == history[-1 - back])]
-        best = ends[-1] if ends.size else best
+        if ends.size:
+            best = ends[-1]
     # A match near the end means that the text is repeating, so what follows it is continued round and round.
     return [] if best is None else np.resize(history[best + 1 :], count).tolist()
 
 
 def count_accepted(sampled: jax.Array, drafts: jax.Array, num_drafts: jax.Array) -> jax.Array:
-    """int32 `[B]`: how many of each request's first `num_drafts` drafts, `[B, steps]`, the model would have chosen.
+    """Count each request's leading drafts that the model would have chosen too.
 
-    `sampled`, `[B, steps + 1]`, has its choices after the last token and after each draft. One more than the result
-    of them are good, and they are just the tokens that it would have given one by one.
+    Args:
+        sampled: The model's choices after the last token and after each draft, `[B, steps + 1]`.
+        drafts: The drafts, `[B, steps]`.
+        num_drafts: How many of them each request really has, `[B]`.
+
+    Returns:
+        The counts, as int32 `[B]`. The first `count + 1` of a request's `sampled` are good: they are just the tokens
+            that the model would have given one by one.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn.serving import count_accepted
+        >>> count_accepted(jnp.array([[3, 9, 5]]), jnp.array([[3, 4]]), jnp.array([2])).tolist()
+        [1]
     """
     if drafts.ndim != 2 or sampled.shape != (len(drafts), drafts.shape[1] + 1) or num_drafts.shape != (len(drafts),):
         shapes = sampled.shape, drafts.shape, num_drafts.shape

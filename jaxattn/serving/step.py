@@ -13,6 +13,7 @@ from jaxattn.core import checks
 from jaxattn.core.checks import Indices
 from jaxattn.core.ragged import offsets
 from jaxattn.core.serialisation import exportable
+from jaxattn.serving import host
 from jaxattn.serving.buckets import Bucket, Buckets
 
 type Placeholders = Mapping[str, Sequence[Sequence[tuple[int, int]]]]
@@ -38,14 +39,16 @@ class Encoder:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """Make one with `from_lengths` on the host, or with `from_batch` or `sglang.make_step` inside `jax.jit`.
+    """The metadata of one step of a model, which all of its attention layers share. It is a pytree.
+
+    Make one with `from_lengths` on the host, or with `from_batch` or `sglang.make_step` inside `jax.jit`.
 
     Attributes:
-        batch: The decoder's requests.
-        slots: int32 `[T]`: where each token's key and value go, and -1 for padding.
-        positions: int32 `[T]`.
+        batch: The decoder's `B` requests.
+        slots: Where each token's key and value go, as int32 `[T]`, and -1 for padding.
+        positions: Each token's position in its request, as int32 `[T]`.
         windowed: The same step in the slots and pages of a second pool, for layers with a sliding window.
-        encoder: For encoder and cross-attention layers.
+        encoder: The encoder's side, for encoder and cross-attention layers.
         placeholders: For each modality, int32 `[T]`: the row of its embeddings that a token stands for, or -1.
         page_size: What the slots were computed for. A layer refuses a cache with another.
     """
@@ -60,6 +63,13 @@ class Step:
 
     @classmethod
     def from_batch(cls, batch: Batch, num_tokens: int, page_size: int) -> Self:
+        """Describe a step from its batch. This works inside `jax.jit`.
+
+        Args:
+            batch: The requests.
+            num_tokens: The number of tokens `T`, padding included. It is static.
+            page_size: The number of tokens in a page of the cache. It is static.
+        """
         slots, positions = _slots_and_positions(batch, num_tokens, page_size)
         return cls(batch, slots, positions, page_size=page_size)
 
@@ -81,47 +91,61 @@ class Step:
         """Describe a step on the host, request by request.
 
         Args:
-            query_lens: Each request's new tokens.
-            seq_lens: Its length, with those. A prefix hit or a later chunk is longer than its new tokens.
-            pages: Its pages, as a list of lists. None if there is no cache, as in a profile run.
-            page_size: The cache's.
-            buckets: Pads every array, to the smallest bucket that fits.
-            window_pages: Its pages in the second pool. Those behind the window may be -1.
-            encoder_lens: The length of its encoder input.
-            encoder_pages: Its pages in the cross-attention cache.
-            encoded: Whether an earlier step stored its encoder output. The default is: if it has cached tokens.
-            placeholders: For each modality and request, the `(position, length)` of each item in its prompt. The
-                items' embeddings are numbered in that order, whether or not this step reaches them.
+            query_lens: Each request's number of new tokens, `[B]`.
+            seq_lens: Its length with those, `[B]`. A prefix hit or a later chunk is longer than its new tokens.
+            pages: Its pages, as `B` lists. It is None if there is no cache, as in a profile run.
+            page_size: The number of tokens in a page of the cache.
+            buckets: Every array is padded to this bucket, or to the smallest of these that fits.
+            window_pages: Each request's pages in the second pool, as `B` lists. Those behind the window may be -1.
+            encoder_lens: The length of its encoder input, `[B]`.
+            encoder_pages: Its pages in the cross-attention cache, as `B` lists.
+            encoded: Whether an earlier step stored its encoder output, `[B]`. The default is: if it has cached tokens.
+            placeholders: For each modality and request, the `(position, length)` of each item in its prompt. The items'
+                embeddings are numbered in that order, whether or not this step reaches them.
+
+        Examples:
+            >>> from jaxattn.serving import Step
+            >>> step = Step.from_lengths([3, 1], [3, 6], [[2], [0, 1]], page_size=4)  # a prefill and a decode
+            >>> step.positions.tolist(), step.slots.tolist()
+            ([0, 1, 2, 5], [8, 9, 10, 5])
         """
-        queries = _host("query_lens", query_lens)
-        lengths = _host("seq_lens", seq_lens, len(queries))
-        for request in np.flatnonzero(queries > lengths)[:1]:
+        queries = host.per_request("query_lens", query_lens)
+        lengths = host.per_request("seq_lens", seq_lens, len(queries))
+        if (queries > lengths).any():
+            request = np.argmax(queries > lengths)
             raise ValueError(f"request {request}: query_lens is {queries[request]}, more than seq_lens")
-        widths = _width("pages", lengths, pages, page_size), _width("window_pages", lengths, window_pages, page_size)
-        needed, fresh = Bucket(int(queries.sum()), len(queries), max(widths)), None
+        width = host.table_width("pages", lengths, pages, page_size)
+        window_width = host.table_width("window_pages", lengths, window_pages, page_size)
+        needed = Bucket(tokens=int(queries.sum()), requests=len(queries), pages=max(width, window_width))
+        fresh = None
         if encoder_lens is not None:
-            sources = _host("encoder_lens", encoder_lens, len(queries))
-            done = lengths > queries if encoded is None else _host("encoded", np.array(encoded, int), len(queries))
-            fresh, width = np.where(done, 0, sources), _width("encoder_pages", sources, encoder_pages, page_size)
-            needed = needed._replace(encoder_tokens=int(fresh.sum()), encoder_pages=width)
+            sources = host.per_request("encoder_lens", encoder_lens, len(queries))
+            if encoded is None:
+                done = lengths > queries
+            else:
+                done = host.per_request("encoded", np.array(encoded, int), len(queries))
+            fresh = np.where(done, 0, sources)
+            encoder_width = host.table_width("encoder_pages", sources, encoder_pages, page_size)
+            needed = needed._replace(encoder_tokens=int(fresh.sum()), encoder_pages=encoder_width)
         elif encoder_pages is not None or encoded is not None:
             raise ValueError("encoder_pages and encoded need encoder_lens")
-        bucket = _fit(buckets, needed)
+        bucket = host.choose_bucket(buckets, needed)
 
         def padded(table: Indices | None) -> Any:
-            batch = _batch(queries, lengths, table, bucket.requests, bucket.pages)
+            batch = host.padded_batch(queries, lengths, table, bucket.requests, bucket.pages)
             return cls.from_batch(batch, bucket.tokens, page_size)
 
         encoder = None
         if fresh is not None:
-            cross = _batch(fresh, sources, encoder_pages, bucket.requests, bucket.encoder_pages)
-            encoder = Encoder(cross, _slots_and_positions(cross, bucket.encoder_tokens, page_size)[0])
+            cross = host.padded_batch(fresh, sources, encoder_pages, bucket.requests, bucket.encoder_pages)
+            cross_slots, _ = _slots_and_positions(cross, bucket.encoder_tokens, page_size)
+            encoder = Encoder(cross, cross_slots)
         return dataclasses.replace(
             padded(pages),
             windowed=None if window_pages is None else padded(window_pages),
             encoder=encoder,
             placeholders={
-                name: _placeholder_rows(name, items, queries, lengths, bucket.tokens)
+                name: host.placeholder_rows(name, items, queries, lengths, bucket.tokens)
                 for name, items in (placeholders or {}).items()
             },
         )
@@ -133,6 +157,7 @@ class Step:
 
     @property
     def query_lens(self) -> jax.Array:
+        """Each request's number of new tokens, as int32 `[B]`."""
         return jnp.diff(self.batch.query_start_loc)
 
     @property
@@ -142,15 +167,24 @@ class Step:
 
     @property
     def max_query_len(self) -> jax.Array:
-        """At least 1."""
+        """The most new tokens that a request has, and at least 1."""
         return self.query_lens.max(initial=1)
 
     @property
     def max_seq_len(self) -> jax.Array:
+        """The length of the longest request."""
         return self.batch.seq_lens.max(initial=0)
 
     def embed(self, tokens: jax.Array, **media: jax.Array) -> jax.Array:
-        """The token embeddings `[T, hidden]`, with each modality's rows of `[n, hidden]` in place of placeholders."""
+        """Put each modality's embeddings in place of its placeholders.
+
+        Args:
+            tokens: The embeddings of the step's tokens, `[T, hidden]`.
+            **media: The embeddings of each modality in `placeholders`, `[n, hidden]`, by its name.
+
+        Returns:
+            The merged embeddings, `[T, hidden]`.
+        """
         if media.keys() != self.placeholders.keys():
             raise ValueError(f"the step has placeholders for {list(self.placeholders)}, but got {list(media)}")
         for name, rows in self.placeholders.items():
@@ -162,9 +196,11 @@ class Step:
         return tokens
 
     def parts(self, num_prefills: int, num_prefill_tokens: int | None = None) -> "Parts":
-        """Split a step whose first `num_prefills` requests are prefills. The kernels need no such split.
+        """Split a step into its prefills and its decodes. The kernels need no such split.
 
-        Under `jax.jit` their number of tokens must be given too.
+        Args:
+            num_prefills: How many of the requests, from the first, are prefills.
+            num_prefill_tokens: How many tokens those have. It is needed only under `jax.jit`.
         """
         requests, starts = self.batch.num_requests, self.batch.query_start_loc
         if checks.static_int("num_prefills", num_prefills, minimum=0) > requests:
@@ -174,12 +210,14 @@ class Step:
         tokens = checks.static_int("num_prefill_tokens", tokens, minimum=0)
         if not checks.is_traced(actual) and tokens != actual:
             raise ValueError(f"num_prefill_tokens is {tokens}, but the first {num_prefills} requests have {actual}")
-        return Parts(
-            self._part(0, num_prefills, 0, tokens, True) if num_prefills else None,
-            self._part(num_prefills, requests, tokens, self.num_tokens, False) if num_prefills < requests else None,
-        )
+        prefill = decode = None
+        if num_prefills:
+            prefill = self._part(0, num_prefills, 0, tokens, prefill=True)
+        if num_prefills < requests:
+            decode = self._part(num_prefills, requests, tokens, self.num_tokens, prefill=False)
+        return Parts(prefill, decode)
 
-    def _part(self, first: int, stop: int, first_token: int, stop_token: int, prefill: bool) -> "Step":
+    def _part(self, first: int, stop: int, first_token: int, stop_token: int, *, prefill: bool) -> "Step":
         """New encoder tokens and placeholders go with the prefills."""
 
         def cut(batch: Batch, starts: jax.Array) -> Batch:
@@ -187,91 +225,49 @@ class Step:
 
         tokens, encoder = slice(first_token, stop_token), self.encoder
         if encoder:
-            new = cut(encoder.batch, encoder.batch.query_start_loc * prefill)
-            encoder = Encoder(new, encoder.slots if prefill else encoder.slots[:0])
+            starts, slots = encoder.batch.query_start_loc, encoder.slots
+            if not prefill:
+                starts, slots = jnp.zeros_like(starts), slots[:0]
+            encoder = Encoder(cut(encoder.batch, starts), slots)
         return Step(
-            cut(self.batch, self.batch.query_start_loc - first_token),
-            self.slots[tokens],
-            self.positions[tokens],
-            self.windowed and self.windowed._part(first, stop, first_token, stop_token, prefill),
-            encoder,
-            {name: rows[tokens] for name, rows in self.placeholders.items()} if prefill else {},
-            self.page_size,
+            batch=cut(self.batch, self.batch.query_start_loc - first_token),
+            slots=self.slots[tokens],
+            positions=self.positions[tokens],
+            windowed=self.windowed and self.windowed._part(first, stop, first_token, stop_token, prefill=prefill),
+            encoder=encoder,
+            placeholders={name: rows[tokens] for name, rows in self.placeholders.items()} if prefill else {},
+            page_size=self.page_size,
         )
 
 
 @exportable
 class Parts(NamedTuple):
-    """A mixed step in two. An empty part is None, and the decode part's offsets start at 0."""
+    """A mixed step in two.
+
+    Attributes:
+        prefill: The prefills, with the new encoder tokens and the placeholders, or None if there are none.
+        decode: The other requests, with offsets that start at 0, or None if there are none.
+    """
 
     prefill: Step | None
     decode: Step | None
 
     @property
     def max_prefill_seq_len(self) -> jax.Array | int:
+        """The length of the longest prefill, or 0."""
         return self.prefill.max_seq_len if self.prefill else 0
 
     @property
     def max_decode_seq_len(self) -> jax.Array | int:
+        """The length of the longest decode, or 0."""
         return self.decode.max_seq_len if self.decode else 0
 
     @property
     def max_decode_query_len(self) -> jax.Array | int:
+        """The most new tokens that a decode has, and at least 1."""
         return self.decode.max_query_len if self.decode else 1
 
 
 @jax.jit(static_argnums=(1, 2))
 def _slots_and_positions(batch: Batch, num_tokens: int, page_size: int) -> tuple[jax.Array, jax.Array]:
     return batch.slots(num_tokens, page_size), batch.positions(num_tokens)
-
-
-def _host(name: str, values: Indices, count: int | None = None) -> np.ndarray:
-    if checks.is_traced(values):
-        raise TypeError(f"{name} is traced; under jax.jit, use Step.from_batch")
-    array = np.asarray(checks.narrowable(name, values, 1))
-    if count not in (None, len(array)) or (array < 0).any():
-        raise ValueError(f"{name} must have one entry per request, none negative; got {array.tolist()}")
-    return array
-
-
-def _width(name: str, lengths: np.ndarray, pages: Any, page_size: int) -> int:
-    """The longest list of pages. Each must hold its request."""
-    if pages is None:
-        return 0
-    if len(pages) != len(lengths):
-        raise ValueError(f"{name} must have a list for each of {len(lengths)} requests, got {len(pages)}")
-    for request, (length, own) in enumerate(zip(lengths, pages, strict=True)):
-        if len(own) * checks.static_int("page_size", page_size, minimum=1) < length:
-            raise ValueError(f"request {request}: {name} lists {len(own)} pages of {page_size}, for {length} tokens")
-    return max(map(len, pages), default=0)
-
-
-def _batch(queries: np.ndarray, lengths: np.ndarray, pages: Indices | None, requests: int, width: int) -> Batch:
-    if pages is None:
-        pages, width = np.zeros((len(queries), 0), np.int32), 0
-    return Batch.from_lengths(queries, lengths, pages, max_requests=requests, max_pages=width)
-
-
-def _fit(buckets: Buckets | Bucket | None, needed: Bucket) -> Bucket:
-    if isinstance(buckets, Buckets):
-        return buckets.fit(needed)
-    if buckets and any(need > size for need, size in zip(needed, buckets, strict=True)):
-        raise ValueError(f"the step needs {needed}, but was given {buckets}")
-    return buckets or needed
-
-
-def _placeholder_rows(
-    name: str, items: Sequence[Sequence[tuple[int, int]]], queries: np.ndarray, lengths: np.ndarray, size: int
-) -> jax.Array:
-    if len(items) != len(queries):
-        raise ValueError(f"placeholders[{name!r}] must have a list for each of {len(queries)} requests, got {items}")
-    rows, first_row = np.full(size, -1, np.int32), 0
-    for request, (end, count, length) in enumerate(zip(np.cumsum(queries), queries, lengths, strict=True)):
-        mine, positions, free_from = rows[end - count : end], np.arange(length - count, length), 0
-        for position, span in items[request]:
-            if position < free_from or span < 0:
-                raise ValueError(f"request {request}: placeholders[{name!r}] must be in order and not overlap")
-            inside = (positions >= position) & (positions < position + span)
-            mine[inside] = first_row + positions[inside] - position
-            first_row, free_from = first_row + span, position + span
-    return jnp.asarray(rows)
