@@ -23,11 +23,8 @@ def only_defaults[F: Callable[..., Any]](names: str) -> Callable[[F], F]:
         @functools.wraps(fn)
         def guarded(*args: Any, **kwargs: Any) -> Any:
             for name, value in signature.bind(*args, **kwargs).arguments.items():
-                default = defaults.get(name, value)
-                if value is not default and not (
-                    isinstance(value, int | float | str | np.generic) and value == default
-                ):
-                    raise NotImplementedError(f"jaxattn does not implement {name}; leave it at {default!r}")
+                if name in defaults and not _is_default(value, defaults[name]):
+                    raise NotImplementedError(f"jaxattn does not implement {name}; leave it at {defaults[name]!r}")
             return fn(*args, **kwargs)
 
         return guarded  # type: ignore[return-value]
@@ -35,11 +32,18 @@ def only_defaults[F: Callable[..., Any]](names: str) -> Callable[[F], F]:
     return decorate
 
 
+def _is_default(value: Any, default: Any) -> bool:
+    """Only scalars are compared by value, since an array would give an array."""
+    return value is default or (isinstance(value, int | float | str | np.generic) and bool(value == default))
+
+
 def parse_dtype(name: str, dtype: Any) -> np.dtype:
     """A JAX or Torch dtype, or its name."""
     try:
-        text = str(dtype).removeprefix("torch.") if isinstance(dtype, str) or "torch." in str(dtype) else None
-        return jnp.dtype(dtype if text is None else getattr(jnp, {"half": "float16"}.get(text, text)))
+        if isinstance(dtype, str) or "torch." in str(dtype):
+            text = str(dtype).removeprefix("torch.")
+            return jnp.dtype(getattr(jnp, "float16" if text == "half" else text))
+        return jnp.dtype(dtype)
     except (AttributeError, TypeError):
         raise TypeError(f"{name} must be a dtype or the name of one, got {dtype!r}") from None
 
@@ -56,7 +60,8 @@ def wrap(data: Any, layout: str, dtype: np.dtype | None = None, k_scale: Any = N
         if dtype not in (None, first.dtype):
             raise ValueError(f"the cache was declared as {dtype}, but is {first.dtype}")
         data, dtype = jax.tree.map(lambda x: x.view(np.uint8), data), first.dtype
-    k_scale, v_scale = (1.0 if scale is None else scale for scale in (k_scale, v_scale))
+    k_scale = 1.0 if k_scale is None else k_scale
+    v_scale = 1.0 if v_scale is None else v_scale
     cache = KVCache.wrap(data, layout=layout, dtype=dtype, k_scale=k_scale, v_scale=v_scale)
     if cache.num_layers is not None:
         raise ValueError(f"the cache must be one layer's, got shape {first.shape}")

@@ -2,6 +2,8 @@
 
 Every option works with either `fa_version`, which decides only the LSE of a row without keys: +inf for 2, -inf for 3.
 An argument that is not implemented raises `NotImplementedError` unless it is at its default.
+
+A batch has `B` requests and `T` new tokens. Paged keys and values are each `[pages, P, Hkv, D]`.
 """
 
 import functools
@@ -59,8 +61,43 @@ def flash_attn_varlen_func(
     cp_rank: int = 0,
     cp_tot_seqused_k: Any = None,
 ) -> Any:
-    """`out`, or `(out, lse)` with an LSE of shape `[Hq, T]`. The maximum lengths are not needed."""
-    if (cu_seqlens_k is None) == (seqused_k is None) or block_table is not None and seqused_k is None:  # noqa: RUF021
+    """Attention for requests of different lengths, whose keys lie end to end or in pages.
+
+    `max_seqlen_q` and `max_seqlen_k` are accepted and unused. Any other argument that is not listed below is refused
+    unless it is at its default.
+
+    Args:
+        q: The queries, `[T, Hq, D]`.
+        k: The keys, `[keys, Hkv, D]`, or paged if there is a `block_table`.
+        v: The values, shaped like `k`.
+        cu_seqlens_q: The offsets of the requests' queries, `[B + 1]`.
+        cu_seqlens_k: The offsets of their keys, `[B + 1]`. Give either this or `seqused_k`.
+        seqused_k: Each request's number of keys, `[B]`. A `block_table` needs it.
+        softmax_scale: The scalar that multiplies the scores. The default is `D ** -0.5`.
+        causal: Whether a token sees only the keys up to its own.
+        window_size: How many keys a token sees on each side of its own position, as `(left, right)`, with -1 for all.
+        softcap: Scores become `softcap * tanh(score / softcap)`. 0 is off.
+        alibi_slopes: ALiBi's slopes, `[Hq]` or `[B, Hq]`.
+        block_table: Each request's pages, `[B, max_pages]`.
+        return_softmax_lse: Whether to return the LSE too.
+        out: An array shaped like `q`, which gives only the output's dtype.
+        q_descale: A scalar or `[B, Hkv]` that multiplies the queries.
+        k_descale: The same for the keys.
+        v_descale: The same for the values.
+        fa_version: With 2, a row without keys has an LSE of `+inf`, and with 3 of `-inf`.
+        s_aux: The attention sinks: a logit for each head, `[Hq]`.
+
+    Returns:
+        The output, shaped like `q`, or `(out, lse)` with an LSE of shape `[Hq, T]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn.compat import flash_attn
+        >>> q, kv = jnp.zeros((5, 2, 16)), jnp.ones((5, 1, 16))
+        >>> flash_attn.flash_attn_varlen_func(q, kv, kv, 3, [0, 3, 5], 3, [0, 3, 5], causal=True).shape
+        (5, 2, 16)
+    """
+    if (cu_seqlens_k is None) == (seqused_k is None) or (block_table is not None and seqused_k is None):
         raise ValueError("give exactly one of cu_seqlens_k and seqused_k, and the second with a block_table")
     starts = checks.indices("cu_seqlens_q", cu_seqlens_q, 1)
     attention: Callable[..., Any]
@@ -127,13 +164,39 @@ def flash_attn_with_kvcache(
     cp_rank: int = 0,
     cp_tot_seqused_k: Any = None,
 ) -> Any:
-    """`out`, or `(out, lse)` with an LSE of shape `[B, Hq, Lq]`. With `k` and `v`, the new caches follow those.
+    """Append new keys and values to a cache, if any are given, and attend to it.
 
-    `q` is `[B, Lq, Hq, D]`. Without a `block_table` the caches are `[B, max_length, Hkv, D]`.
+    `softmax_scale`, `causal`, `window_size`, `softcap`, `alibi_slopes`, `return_softmax_lse`, `out`, `q_descale`,
+    `k_descale`, `v_descale`, `fa_version` and `s_aux` are as in `flash_attn_varlen_func`. Any other argument that is
+    not listed below is refused unless it is at its default.
+
+    Args:
+        q: The queries, `[B, Lq, Hq, D]`.
+        k_cache: The keys, `[rows, max_length, Hkv, D]`, or paged if there is a `block_table`.
+        v_cache: The values, shaped like `k_cache`.
+        k: New keys, `[B, n, Hkv, D]`. If they are converted to fp8, they are first divided by `k_descale`.
+        v: New values, likewise. They come together with `k`.
+        cache_seqlens: Each request's number of keys before the new ones, as a scalar or `[B]`. `k` and `v` need it;
+            without them the default is the whole cache row.
+        cache_batch_idx: Each request's row of the caches, `[B]`. By default request `b` has row `b`.
+        block_table: Each request's pages, `[B, max_pages]`, in place of `cache_batch_idx`.
+
+    Returns:
+        The output, shaped like `q`. If there is more, the result is a tuple, in which the LSE `[B, Hq, Lq]` follows
+            with `return_softmax_lse`, and then the two new caches with `k` and `v`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn.compat import flash_attn
+        >>> q, new, empty = jnp.zeros((1, 1, 2, 16)), jnp.ones((1, 1, 1, 16)), jnp.zeros((1, 4, 1, 16))
+        >>> out, k_cache, v_cache = flash_attn.flash_attn_with_kvcache(q, empty, empty, new, new, cache_seqlens=1)
+        >>> k_cache[0, :, 0, 0].tolist()
+        [0.0, 1.0, 0.0, 0.0]
     """
     if q.ndim != 4 or (k is None) != (v is None):
         raise ValueError(f"q must have shape [B, Lq, Hq, D], and k and v come together; got q of shape {q.shape}")
-    (requests, tokens, *head), cache = q.shape, wrap((k_cache, v_cache), "NHD")
+    requests, tokens, heads, head_dim = q.shape
+    cache = wrap((k_cache, v_cache), "NHD")
     if block_table is None:
         if cache_batch_idx is None and cache.num_pages != requests:
             raise ValueError(f"without a block_table the caches must have q's {requests} rows, got {k_cache.shape}")
@@ -155,21 +218,39 @@ def flash_attn_with_kvcache(
 
     if k is not None:
         descales = Descales.parse(requests, cache.num_kv_heads, None, k_descale, v_descale)
-        k, v = (_for_cache(x, descale, cache, new) for x, descale in ((k, descales.k), (v, descales.v)))
+        k = _for_cache(k, descales.k, cache, new)
+        v = _for_cache(v, descales.v, cache, new)
         k_cache, v_cache = store(cache, k, v, new.slots(len(k), cache.page_size), k_cache)
-    flat = q.reshape(-1, *head)
-    options = {"softmax_scale": softmax_scale, "causal": causal, "window_size": window_size, "softcap": softcap}
-    options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale, "fa_version": fa_version}
-    options |= {"alibi_slopes": alibi_slopes, "return_softmax_lse": return_softmax_lse, "block_table": table}
-    options["s_aux"] = s_aux
-    options["out"] = None if out is None else jax.ShapeDtypeStruct(flat.shape, output_dtype(q, out))
-    starts = np.arange(requests + 1) * tokens
-    result = flash_attn_varlen_func(flat, k_cache, v_cache, tokens, starts, 0, seqused_k=lengths, **options)
+    flat = q.reshape(-1, heads, head_dim)
+    result = flash_attn_varlen_func(
+        flat,
+        k_cache,
+        v_cache,
+        max_seqlen_q=tokens,
+        cu_seqlens_q=np.arange(requests + 1) * tokens,
+        max_seqlen_k=0,
+        seqused_k=lengths,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        block_table=table,
+        return_softmax_lse=return_softmax_lse,
+        out=None if out is None else jax.ShapeDtypeStruct(flat.shape, output_dtype(q, out)),
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        fa_version=fa_version,
+        s_aux=s_aux,
+    )
     if return_softmax_lse:
-        results = [result[0].reshape(q.shape), result[1].reshape(head[0], requests, tokens).swapaxes(0, 1)]
+        output, lse = result
+        results = [output.reshape(q.shape), lse.reshape(heads, requests, tokens).swapaxes(0, 1)]
     else:
         results = [result.reshape(q.shape)]
-    results += [] if k is None else [k_cache, v_cache]
+    if k is not None:
+        results += [k_cache, v_cache]
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -191,7 +272,29 @@ def reshape_and_cache_flash(
     k_scale: Any,
     v_scale: Any,
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the new `(key_cache, value_cache)`. Rows of `key` and `value` past the last slot are padding."""
+    """Write keys and values to their slots of a paged cache.
+
+    Args:
+        key: The new keys, `[T, Hkv, D]`. Rows past the last slot are padding.
+        value: The new values, shaped like `key`.
+        key_cache: The paged keys.
+        value_cache: The paged values.
+        slot_mapping: Each token's slot, `[T]` or shorter. A slot of -1 writes nothing.
+        kv_cache_dtype: `"auto"` for the caches' own dtype, or the name of their fp8 format, such as `"fp8_e4m3"`.
+        k_scale: The scalar that keys are divided by on their way into an fp8 cache, or None for 1.
+        v_scale: The same for values.
+
+    Returns:
+        The new `(key_cache, value_cache)`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn.compat import flash_attn
+        >>> new, empty = jnp.ones((1, 1, 16)), jnp.zeros((1, 4, 1, 16))
+        >>> keys, values = flash_attn.reshape_and_cache_flash(new, new, empty, empty, [2], "auto", None, None)
+        >>> keys[0, :, 0, 0].tolist()
+        [0.0, 0.0, 1.0, 0.0]
+    """
     if kv_cache_dtype not in DTYPE_NAMES:
         raise ValueError(f"kv_cache_dtype must be one of {', '.join(DTYPE_NAMES)}; got {kv_cache_dtype!r}")
     cache = wrap((key_cache, value_cache), "NHD", DTYPE_NAMES[kv_cache_dtype], k_scale, v_scale)

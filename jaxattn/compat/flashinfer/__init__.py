@@ -1,0 +1,27 @@
+"""FlashInfer's paged attention calls, on JAX arrays. Where FlashInfer changes an argument, its new value is returned.
+
+LSEs are in base 2. Workspaces and maximum lengths are accepted and not needed. An argument that is not implemented
+raises `NotImplementedError` unless it is at its default.
+
+A paged cache is `[pages, 2, P, Hkv, D]`, or a pair of `[pages, P, Hkv, D]`. In the `"HND"` layout, `Hkv` comes before
+`P`. A batch has `B` requests and `T` new tokens.
+"""
+
+from jaxattn.compat.flashinfer.append import append_paged_kv_cache
+from jaxattn.compat.flashinfer.decode import (
+    BatchDecodeWithPagedKVCacheWrapper,
+    CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
+)
+from jaxattn.compat.flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
+from jaxattn.compat.flashinfer.results import merge_state
+from jaxattn.compat.flashinfer.trtllm import trtllm_batch_context_with_kv_cache, trtllm_batch_decode_with_kv_cache
+
+__all__ = [
+    "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchPrefillWithPagedKVCacheWrapper",
+    "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "append_paged_kv_cache",
+    "merge_state",
+    "trtllm_batch_context_with_kv_cache",
+    "trtllm_batch_decode_with_kv_cache",
+]
