@@ -27,6 +27,7 @@ CARDS = {
     "sm_120": Card("NVIDIA GeForce RTX 5090", Gpu(120, 170), 1536, 96, 31, 1792, 2.41),
 }
 ARCHITECTURES = tuple(CARDS)
+"""The names of the GPUs that can be described, from `"sm_80"` to `"sm_120"`."""
 
 
 def card(arch: str) -> Card:
@@ -37,12 +38,26 @@ def card(arch: str) -> Card:
 
 
 def describe_gpu(arch: str = "sm_90") -> Any:
-    """A JAX device of this architecture. Under `jax.default_device(it)`, jaxattn chooses its GPU kernels."""
+    """A JAX device that can be compiled for but not run on.
+
+    Under `jax.default_device(it)`, jaxattn chooses its GPU kernels.
+
+    Args:
+        arch: One of `ARCHITECTURES`.
+
+    Raises:
+        NotImplementedError: JAX's CUDA plugin is not installed.
+    """
     return _devices(card(arch), 1)[0]
 
 
 def describe_gpus(count: int, arch: str = "sm_90") -> list[Any]:
-    """Several such devices on one host, to make a mesh of."""
+    """Several devices like `describe_gpu`'s on one host, to make a mesh of.
+
+    Args:
+        count: The number of devices.
+        arch: One of `ARCHITECTURES`.
+    """
     return _devices(card(arch), checks.static_int("count", count, minimum=1))
 
 

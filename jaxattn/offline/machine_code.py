@@ -17,7 +17,17 @@ _WIDE_LOAD = re.compile(r"LDG(STS)?\..*\b(128|256)\b")
 
 @dataclasses.dataclass(frozen=True)
 class KernelReport:
-    """Static facts about one kernel. Instruction counts are of the listing, not of an execution."""
+    """Static facts about one kernel. Instruction counts are of the listing, not of an execution.
+
+    Attributes:
+        name: The kernel's name.
+        num_warps: The number of warps in a block.
+        registers: The number of registers that a thread uses.
+        spill_bytes: The bytes of spill stores that `ptxas` reports.
+        shared_bytes: The shared memory that a block uses.
+        warnings: What `ptxas` said about lost performance.
+        sass: The machine code's listing.
+    """
 
     name: str
     num_warps: int
@@ -45,6 +55,7 @@ class KernelReport:
 
     @property
     def tensor_core_instructions(self) -> int:
+        """The number of matrix instructions."""
         return sum(count for opcode, count in self.instructions.items() if _TENSOR_CORE.match(opcode))
 
     @property

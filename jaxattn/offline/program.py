@@ -26,6 +26,7 @@ class Report:
     """Static facts about a compiled program. None of them is a timing.
 
     Attributes:
+        device: The name of the GPU that it was compiled for.
         kernels: Each distinct jaxattn kernel: Triton's in order of first use, and then Mosaic's.
         temp_bytes: Scratch memory, which would include any hidden copy of a cache.
         aliased_bytes: Donated arguments that are updated in place.
@@ -66,11 +67,24 @@ def report(
     donate_argnums: int | Sequence[int] = (),
     compiler_options: Mapping[str, Any] | None = None,
 ) -> Report:
-    """Compile `jax.jit(fn)(*args)` to machine code for `arch`. It needs no GPU.
+    """Compile `jax.jit(fn)(*args)` to machine code, and report on it. This needs the `cuda` extra, but no GPU.
 
-    The arguments are pytrees of arrays or of `jax.ShapeDtypeStruct`; only their shapes and dtypes are used.
-    `compiler_options` are XLA's. If a cache is sharded over `describe_gpus`, the program is compiled for its mesh, and
-    the figures are one device's. Other arguments are then replicated, unless they have a sharding on that mesh.
+    If a cache is sharded over `describe_gpus`, the program is compiled for its mesh, and the figures are one device's.
+    Other arguments are then replicated, unless they have a sharding on that mesh.
+
+    Args:
+        fn: The function to compile.
+        *args: Its arguments, as pytrees of arrays or of `jax.ShapeDtypeStruct`. Only their shapes and dtypes are used.
+        arch: One of `ARCHITECTURES`.
+        donate_argnums: The arguments to donate, as for `jax.jit`.
+        compiler_options: Options for XLA.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jaxattn import offline
+        >>> found = offline.report(jnp.negative, jax.ShapeDtypeStruct((256,), jnp.float32), donate_argnums=0)
+        >>> found.temp_bytes, found.aliased_bytes
+        (0, 1024)
     """
     device, shapes = _place(args, arch)
     with jax.default_device(device), tempfile.TemporaryDirectory() as dump:
@@ -82,10 +96,15 @@ def report(
     hlo, memory = compiled.as_text(), compiled.memory_analysis()
     assert hlo is not None and memory is not None
     labels = dict.fromkeys(re.findall(r"\w+_kernel_[0-9a-f]{8}", hlo))
-    kernels = (*map(_assemble, labels), *mosaic_kernels)
-    sizes = memory.temp_size_in_bytes, memory.alias_size_in_bytes
-    launches = sum(kind not in _NOT_LAUNCHES for _, kind in thunks)
-    return Report(device.device_kind, kernels, *sizes, _uncaptured(thunks), hlo, launches)
+    return Report(
+        device=device.device_kind,
+        kernels=(*map(_assemble, labels), *mosaic_kernels),
+        temp_bytes=memory.temp_size_in_bytes,
+        aliased_bytes=memory.alias_size_in_bytes,
+        uncaptured=_uncaptured(thunks),
+        hlo=hlo,
+        launches=sum(kind not in _NOT_LAUNCHES for _, kind in thunks),
+    )
 
 
 def _place(args: Any, arch: str) -> tuple[Any, Any]:

@@ -1,4 +1,10 @@
-"""fp8 and fp4 formats and matrix products, on the same bytes as FlashInfer's."""
+"""fp8 and fp4 formats and matrix products, on the same bytes as FlashInfer's.
+
+The quantisers take bfloat16, float16 or float32, and the products give one of those. fp4 codes are uint8, two to a byte
+with the first in the low half. Their block scales are uint8 too, in one of three layouts: `"linear"` is
+`[rows, blocks]`, and `"128x4"` and `"8x4"` are tiled, with the rows padded to a multiple of 128 or 8 and the blocks to
+one of 4.
+"""
 
 from jaxattn.quant.blockscale import fp8_blockscale_eligible, fp8_blockscale_gemm, fp8_blockscale_quantize
 from jaxattn.quant.fp4 import (

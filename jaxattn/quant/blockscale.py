@@ -28,9 +28,12 @@ _BACKENDS = ("auto", "xla", *routes.KERNEL_BACKENDS)
 
 
 def fp8_blockscale_eligible(input: Any, weight: Any, out_dtype: DTypeLike = jnp.bfloat16) -> bool:
-    """vLLM's rule for this product: bfloat16 in and out, and an e4m3 `[n, k]` with `n % 64 == k % 128 == 0`.
+    """Whether vLLM would use `fp8_blockscale_gemm` for these operands. Each may be a `jax.ShapeDtypeStruct`.
 
-    `input` and `weight` need only a shape and a dtype.
+    Args:
+        input: The input, which qualifies if it is bfloat16.
+        weight: The weight, which qualifies if it is e4m3 `[n, k]`, with `n` a multiple of 64 and `k` of 128.
+        out_dtype: The result's dtype, which qualifies if it is bfloat16.
     """
     for name, x in ("input", input), ("weight", weight):
         if not isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
@@ -40,7 +43,22 @@ def fp8_blockscale_eligible(input: Any, weight: Any, out_dtype: DTypeLike = jnp.
 
 
 def fp8_blockscale_quantize(input: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """e4m3 `[m, k]`, and float32 scales `[m, k / 128]`: `max(abs(run)) / 448`, or 1 for a run of zeros."""
+    """Quantise a matrix to e4m3, with a scale for each run of 128 values of a row.
+
+    Args:
+        input: The values, `[m, k]`, with `k` a multiple of 128.
+
+    Returns:
+        The e4m3 values, `[m, k]`, and float32 scales, `[m, k / 128]`. A scale is `max(abs(run)) / 448`, or 1 for a run
+            of zeros.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn import quant
+        >>> values, scales = quant.fp8_blockscale_quantize(jnp.full((1, 128), 896.0))
+        >>> float(values[0, 0]), scales.tolist()
+        (448.0, [[2.0]])
+    """
     input = checks.tensor("input", input, "m, k", FLOATS)
     multiple("input", input.shape, 1, RUN)
     return _quantize(input)
@@ -55,13 +73,25 @@ def fp8_blockscale_gemm(
     *,
     backend: str = "auto",
 ) -> jax.Array:
-    """`input @ weight.T`, `[m, n]`, with the product of each run of 128 multiplied by its two scales.
+    """`input @ weight.T`, with the product of each run of 128 multiplied by its two scales.
 
     Args:
-        input: `[m, k]`. If it is bfloat16, it first goes through `fp8_blockscale_quantize`.
-        weight: e4m3 `[n, k]`, with `n` a multiple of 64 and `k` of 128.
-        input_scale: float32 `[m, k / 128]`, for an e4m3 input only.
-        weight_scale: float32 `[ceil(n / 128), k / 128]` or `[n, k / 128]`. It is required.
+        input: The input, `[m, k]`, as e4m3 or as bfloat16, which first goes through `fp8_blockscale_quantize`.
+        weight: The weight, as e4m3 `[n, k]`, with `n` a multiple of 64 and `k` of 128.
+        input_scale: The scales of an e4m3 input, as float32 `[m, k / 128]`. A bfloat16 input takes none.
+        weight_scale: The weight's scales, as float32 `[ceil(n / 128), k / 128]` or `[n, k / 128]`. They are required.
+        out_dtype: The result's dtype.
+        backend: `"auto"`, `"xla"`, `"triton"` or `"triton-interpret"`.
+
+    Returns:
+        The product, `[m, n]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn import quant
+        >>> x, weight = jnp.ones((1, 128), jnp.bfloat16), jnp.ones((64, 128), jnp.float8_e4m3fn)
+        >>> float(quant.fp8_blockscale_gemm(x, weight, weight_scale=jnp.ones((1, 1)))[0, 0])
+        128.0
     """
     input = checks.tensor("input", input, "m, k", [BF16, fp8.E4M3])
     weight = checks.tensor("weight", weight, "n, k", [fp8.E4M3])

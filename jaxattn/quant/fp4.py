@@ -16,20 +16,42 @@ type Quantized = tuple[jax.Array, jax.Array]
 
 
 def nvfp4_global_scale(a: jax.Array) -> jax.Array:
-    """The usual `448 * 6 / max(abs(a))` for `[m, k]`, or for each slice of `[b, m, k]`. It is 1 where `a` is all 0."""
+    """The usual global scale, `448 * 6 / max(abs(a))`, or 1 where `a` is all 0.
+
+    Args:
+        a: A matrix `[m, k]`, or a batch `[b, m, k]`.
+
+    Returns:
+        A float32 scalar, or `[b]` for a batch.
+    """
     return _global_scale(layouts.matrices("a", a, "m, k", FLOATS))
 
 
 def nvfp4_quantize(
     a: jax.Array, global_scale: checks.Floats, *, scale_layout: str = "128x4", do_shuffle: bool = False
 ) -> Quantized:
-    """Codes `[m, k / 2]` and one e4m3 scale for each 16 values, both as uint8.
+    """Quantise a matrix to NVFP4, with one e4m3 scale for each 16 values of a row.
 
     Args:
-        a: `[m, k]`, with `k` a multiple of 16.
-        global_scale: A scalar that multiplies `a` on the way in.
-        scale_layout: `"128x4"`, `"8x4"` or `"linear"`.
-        do_shuffle: Reorder the rows, as the `"trtllm"` products want their weights.
+        a: The values, `[m, k]`, with `k` a multiple of 16.
+        global_scale: A positive scalar that multiplies `a` on the way in.
+        scale_layout: The layout of the scales: `"128x4"`, `"8x4"` or `"linear"`.
+        do_shuffle: Whether to reorder the rows, as the `"trtllm"` products want their weights. It needs the `"128x4"`
+            layout, and `m` a multiple of 32.
+
+    Returns:
+        The codes, `[m, k / 2]`, and the scales, `[padded m, padded k / 16]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn import quant
+        >>> a = jnp.full((2, 32), 3.0)
+        >>> scale = quant.nvfp4_global_scale(a)
+        >>> codes, scales = quant.nvfp4_quantize(a, scale)
+        >>> codes.shape, scales.shape
+        ((2, 16), (128, 4))
+        >>> bool(jnp.allclose(quant.nvfp4_dequantize(codes, scales, scale), a))
+        True
     """
     a, layout = _values(a, "m, k", NV_BLOCK), _layout(scale_layout)
     shuffle = _shuffle("do_shuffle", do_shuffle, layout, "a", a)
@@ -45,7 +67,19 @@ def nvfp4_dequantize(
     shuffled: bool = False,
     dtype: DTypeLike = jnp.float32,
 ) -> jax.Array:
-    """`code * scale / global_scale`, for codes `[m, k / 2]` or `[b, m, k / 2]`. `shuffled` undoes `do_shuffle`."""
+    """Decode NVFP4, as `code * scale / global_scale`.
+
+    Args:
+        codes: The codes, `[m, k / 2]` or `[b, m, k / 2]`.
+        scales: Their scales, as the quantiser returned them or with each matrix's flat.
+        global_scale: What the quantiser was given: a scalar, or `[b]` for a batch.
+        scale_layout: The layout of the scales: `"128x4"`, `"8x4"` or `"linear"`.
+        shuffled: Whether the quantiser had `do_shuffle`, which is then undone.
+        dtype: The result's dtype.
+
+    Returns:
+        The values, `[m, k]` or `[b, m, k]`.
+    """
     codes, layout = _codes(codes, NV_BLOCK), _layout(scale_layout)
     shuffle = _shuffle("shuffled", shuffled, layout, "codes", codes)
     scales = layouts.scale_bytes("scales", scales, codes.shape, NV_BLOCK, layout)
@@ -54,7 +88,16 @@ def nvfp4_dequantize(
 
 
 def nvfp4_batched_quantize(a: jax.Array, global_scale: checks.Floats, *, scale_layout: str = "128x4") -> Quantized:
-    """`nvfp4_quantize` of each slice of `[b, m, k]`. `global_scale` is a scalar or `[b]`."""
+    """`nvfp4_quantize` of each matrix of a batch.
+
+    Args:
+        a: The values, `[b, m, k]`, with `k` a multiple of 16.
+        global_scale: A positive scalar, or `[b]`, that multiplies `a` on the way in.
+        scale_layout: The layout of the scales: `"128x4"`, `"8x4"` or `"linear"`.
+
+    Returns:
+        The codes, `[b, m, k / 2]`, and the scales, `[b, padded m, padded k / 16]`.
+    """
     a = _values(a, "b, m, k", NV_BLOCK)
     return _quantize(a, _global(global_scale, a), None, layout=_layout(scale_layout))
 
@@ -62,7 +105,24 @@ def nvfp4_batched_quantize(a: jax.Array, global_scale: checks.Floats, *, scale_l
 def scaled_fp4_grouped_quantize(
     a: jax.Array, mask: checks.Indices, global_scale: checks.Floats, *, scale_layout: str = "128x4"
 ) -> Quantized:
-    """`nvfp4_batched_quantize` of the first `mask[i]` rows of each group `a[i]`. The other rows become zero bytes."""
+    """`nvfp4_batched_quantize` of the first `mask[i]` rows of each group `a[i]`. The other rows become zero bytes.
+
+    Args:
+        a: The values, `[groups, m, k]`, with `k` a multiple of 16.
+        mask: How many rows of each group are real, `[groups]`, each from 0 to `m`.
+        global_scale: A positive scalar, or `[groups]`, that multiplies the values on the way in.
+        scale_layout: The layout of the scales: `"128x4"`, `"8x4"` or `"linear"`.
+
+    Returns:
+        The codes, `[groups, m, k / 2]`, and the scales, `[groups, padded m, padded k / 16]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn import quant
+        >>> codes, scales = quant.scaled_fp4_grouped_quantize(jnp.ones((2, 3, 16)), [3, 1], 6.0)
+        >>> codes.any(axis=2).tolist()
+        [[True, True, True], [True, False, False]]
+    """
     a = _values(a, "groups, m, k", NV_BLOCK)
     return _quantize(a, _global(global_scale, a), _mask(mask, a), layout=_layout(scale_layout))
 
@@ -70,20 +130,55 @@ def scaled_fp4_grouped_quantize(
 def silu_and_mul_scaled_nvfp4_experts_quantize(
     a: jax.Array, mask: checks.Indices, global_scale: checks.Floats, *, scale_layout: str = "128x4"
 ) -> Quantized:
-    """`scaled_fp4_grouped_quantize` of `silu(a[..., :k]) * a[..., k:]`, rounded to the dtype of `a`."""
+    """`scaled_fp4_grouped_quantize` of `silu(a[..., :k]) * a[..., k:]`, rounded to the dtype of `a`.
+
+    Args:
+        a: The gates and then the values, `[groups, m, 2k]`, with `k` a multiple of 16.
+        mask: How many rows of each group are real, `[groups]`, each from 0 to `m`.
+        global_scale: A positive scalar, or `[groups]`, that multiplies the values on the way in.
+        scale_layout: The layout of the scales: `"128x4"`, `"8x4"` or `"linear"`.
+
+    Returns:
+        The codes, `[groups, m, k / 2]`, and the scales, `[groups, padded m, padded k / 16]`.
+    """
     a = _values(a, "groups, m, 2k", 2 * NV_BLOCK)
     return _quantize(a, _global(global_scale, a), _mask(mask, a), layout=_layout(scale_layout), gated=True)
 
 
 def mxfp4_quantize(a: jax.Array, *, scale_layout: str = "128x4") -> Quantized:
-    """Codes `[m, k / 2]` and one power-of-two scale for each 32 values of `[m, k]`, both as uint8."""
+    """Quantise a matrix to MXFP4, with one power-of-two scale for each 32 values of a row.
+
+    Args:
+        a: The values, `[m, k]`, with `k` a multiple of 32.
+        scale_layout: The layout of the scales: `"128x4"`, `"8x4"` or `"linear"`.
+
+    Returns:
+        The codes, `[m, k / 2]`, and the scales, `[padded m, padded k / 32]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn import quant
+        >>> codes, scales = quant.mxfp4_quantize(jnp.full((2, 32), 3.0))
+        >>> float(quant.mxfp4_dequantize(codes, scales)[0, 0])
+        3.0
+    """
     return _quantize(_values(a, "m, k", MX_BLOCK), None, None, layout=_layout(scale_layout))
 
 
 def mxfp4_dequantize(
     codes: jax.Array, scales: jax.Array, *, scale_layout: str = "128x4", dtype: DTypeLike = jnp.float32
 ) -> jax.Array:
-    """`code * scale`, for codes `[m, k / 2]` or `[b, m, k / 2]`."""
+    """Decode MXFP4, as `code * scale`.
+
+    Args:
+        codes: The codes, `[m, k / 2]` or `[b, m, k / 2]`.
+        scales: Their scales, as the quantiser returned them or with each matrix's flat.
+        scale_layout: The layout of the scales: `"128x4"`, `"8x4"` or `"linear"`.
+        dtype: The result's dtype.
+
+    Returns:
+        The values, `[m, k]` or `[b, m, k]`.
+    """
     codes, layout = _codes(codes, MX_BLOCK), _layout(scale_layout)
     scales = layouts.scale_bytes("scales", scales, codes.shape, MX_BLOCK, layout)
     return _dequantize(codes, scales, None, layout=layout, dtype=checks.dtype_among("dtype", dtype, FLOATS))

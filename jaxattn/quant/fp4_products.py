@@ -30,16 +30,29 @@ def mm_fp4(
     use_8x4_sf_layout: bool = False,
     backend: str = "auto",
 ) -> jax.Array:
-    """`alpha * (a @ b)` on the decoded operands, `[m, n]`.
+    """`alpha * (a @ b)` on the decoded operands, in NVFP4 or MXFP4.
 
     Args:
-        a: Codes `[m, k / 2]`.
-        b: Codes `[k / 2, n]`: the transpose of a quantised weight.
-        a_descale: The scales of `a`, in the 128x4 layout unless `use_8x4_sf_layout`.
-        b_descale: The transpose of the weight's 128x4 scales.
-        alpha: For NVFP4, the reciprocal of the product of the two global scales.
-        block_size: 16 for NVFP4, or 32 for MXFP4.
-        backend: With `"trtllm"`, the weight must have been quantised with `do_shuffle`.
+        a: The input's codes, `[m, k / 2]`.
+        b: The transpose of the weight's codes, `[k / 2, n]`.
+        a_descale: The scales of `a`, as the quantiser returned them or flat.
+        b_descale: The transpose of the weight's `"128x4"` scales, or those scales flat.
+        alpha: A float32 scalar, by default 1. For NVFP4 it is the reciprocal of the product of the two global scales.
+        out_dtype: The result's dtype.
+        block_size: It is 16 for NVFP4, and 32 for MXFP4.
+        use_8x4_sf_layout: Whether `a_descale` is in the `"8x4"` layout instead of `"128x4"`.
+        backend: `"auto"`, `"xla"`, `"triton"` or `"triton-interpret"`. FlashInfer's `"cutlass"`, `"cudnn"` and
+            `"trtllm"` mean `"auto"`, but with `"trtllm"` the weight must have been quantised with `do_shuffle`.
+
+    Returns:
+        The product, `[m, n]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn import quant
+        >>> codes, scales = quant.mxfp4_quantize(jnp.ones((1, 32)))
+        >>> quant.mm_fp4(codes, codes.T, scales, scales.T, block_size=32).tolist()
+        [[32.0]]
     """
     a, b = checks.tensor("a", a, "m, k / 2", [U8]), checks.tensor("b", b, "k / 2, n", [U8])
     same_size("b", b, 0, "a", a, 1)
@@ -64,9 +77,27 @@ def scaled_fp4_mm(
     out_dtype: DTypeLike = jnp.bfloat16,
     backend: str = "auto",
 ) -> jax.Array:
-    """`mm_fp4` for an NVFP4 weight `[n, k / 2]` and its scales, just as `nvfp4_quantize` returns them.
+    """`alpha * (a @ b.T)` on NVFP4 operands, just as `nvfp4_quantize` returns them.
 
-    With `backend="trtllm"` the weight is shuffled, and if `m <= 32` the scales of `a` are in the 8x4 layout.
+    Args:
+        a: The input's codes, `[m, k / 2]`.
+        b: The weight's codes, `[n, k / 2]`.
+        block_scale_a: The scales of `a`, in the `"128x4"` layout. They may be flat.
+        block_scale_b: The scales of `b`, likewise.
+        alpha: The reciprocal of the product of the two global scales, as a float32 scalar.
+        out_dtype: The result's dtype.
+        backend: It is as in `mm_fp4`. With `"trtllm"` the weight is shuffled, and if `m <= 32` the scales of `a` are in
+            the `"8x4"` layout.
+
+    Returns:
+        The product, `[m, n]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn import quant
+        >>> codes, scales = quant.nvfp4_quantize(jnp.ones((1, 16)), 6.0)
+        >>> quant.scaled_fp4_mm(codes, codes, scales, scales, alpha=1 / 36).tolist()
+        [[16.0]]
     """
     a, b = checks.tensor("a", a, "m, k / 2", [U8]), checks.tensor("b", b, "n, k / 2", [U8])
     same_size("b", b, 1, "a", a, 1)
@@ -130,10 +161,8 @@ def _multiply(
             a_scales = layouts.swizzle(layouts.unswizzle(a_scales, m, blocks, layout), "128x4")
         out = launches.fp4(a, b, a_scales, b_scales, alpha, block, dtype, route.gpu)
     else:
-        a_scales, b_scales = (
-            layouts.unswizzle(a_scales, m, blocks, layout),
-            layouts.unswizzle(b_scales, n, blocks, "128x4"),
-        )
+        a_scales = layouts.unswizzle(a_scales, m, blocks, layout)
+        b_scales = layouts.unswizzle(b_scales, n, blocks, "128x4")
         if route.gpu and _xla_fuses(route.gpu):
             sums = scaled_dot(a, b, a_scales, b_scales, block)
         else:
@@ -145,7 +174,8 @@ def _multiply(
 
 def scaled_dot(a: jax.Array, b: jax.Array, a_scales: jax.Array, b_scales: jax.Array, block: int) -> jax.Array:
     """`a @ b.T` in float32 through XLA's own fp4 types, for linear scales."""
-    lhs, rhs = (lax.bitcast_convert_type(x, jnp.float4_e2m1fn).reshape(len(x), -1) for x in (a, b))
+    lhs = lax.bitcast_convert_type(a, jnp.float4_e2m1fn).reshape(len(a), -1)
+    rhs = lax.bitcast_convert_type(b, jnp.float4_e2m1fn).reshape(len(b), -1)
     kind = fp8.E4M3 if block == e2m1.NV_BLOCK else E8M0
     return lax.scaled_dot(
         lhs,

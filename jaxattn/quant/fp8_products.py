@@ -22,14 +22,33 @@ def bmm_fp8(
     dtype: DTypeLike = jnp.bfloat16,
     backend: str = "auto",
 ) -> jax.Array:
-    """`(A @ B) * A_scale * B_scale`, for e4m3 or e5m2 `[b, m, k]` and `[b, k, n]`, and scalar scales."""
+    """`(A @ B) * A_scale * B_scale`, for batches of fp8 matrices.
+
+    Args:
+        A: The left operands, as e4m3 or e5m2 `[b, m, k]`.
+        B: The right operands, as e4m3 or e5m2 `[b, k, n]`.
+        A_scale: The scale of `A`: a number, or a float32 array of one element.
+        B_scale: The scale of `B`, likewise.
+        dtype: The result's dtype.
+        backend: `"auto"`, `"xla"`, or FlashInfer's `"cublas"`, `"cudnn"` or `"cutlass"`. XLA runs them all.
+
+    Returns:
+        The products, `[b, m, n]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn import quant
+        >>> a = jnp.ones((1, 1, 16), jnp.float8_e4m3fn)
+        >>> quant.bmm_fp8(a, a.mT, 0.5, 0.5).tolist()
+        [[[4.0]]]
+    """
     A, B = checks.tensor("A", A, "b, m, k", fp8.FORMATS), checks.tensor("B", B, "b, k, n", fp8.FORMATS)
     same_size("B", B, 0, "A", A, 0)
     same_size("B", B, 1, "A", A, 2)
-    scales = multiplier("A_scale", A_scale), multiplier("B_scale", B_scale)
+    A_scale, B_scale = multiplier("A_scale", A_scale), multiplier("B_scale", B_scale)
     dtype = checks.dtype_among("dtype", dtype, FLOATS)
     route = routes.choose(one_of("backend", backend, _BACKENDS), B, xla_suffices=lambda gpu: True)
-    return _multiply(A, B, *scales, None, dtype=dtype, route=route)
+    return _multiply(A, B, A_scale, B_scale, None, dtype=dtype, route=route)
 
 
 def scaled_fp8_mm(
@@ -40,15 +59,35 @@ def scaled_fp8_mm(
     out_dtype: DTypeLike = jnp.bfloat16,
     bias: jax.Array | None = None,
 ) -> jax.Array:
-    """`bmm_fp8` for e4m3 `[m, k]` and `[k, n]`. `bias` is `[n]`, and is added after rounding to `out_dtype`."""
+    """`(a @ b) * scale_a * scale_b + bias`, for fp8 matrices.
+
+    Args:
+        a: The input, as e4m3 `[m, k]`.
+        b: The transposed weight, as e4m3 `[k, n]`.
+        scale_a: The scale of `a`: a number, or a float32 array of one element.
+        scale_b: The scale of `b`, likewise.
+        out_dtype: The result's dtype.
+        bias: It has shape `[n]`, and is added after rounding to `out_dtype`.
+
+    Returns:
+        The product, `[m, n]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn import quant
+        >>> a = jnp.ones((1, 16), jnp.float8_e4m3fn)
+        >>> quant.scaled_fp8_mm(a, a.T, 0.5, 0.5, bias=jnp.ones(1)).tolist()
+        [[5.0]]
+    """
     a, b = checks.tensor("a", a, "m, k", [fp8.E4M3]), checks.tensor("b", b, "k, n", [fp8.E4M3])
     same_size("b", b, 0, "a", a, 1)
-    scales = multiplier("scale_a", scale_a), multiplier("scale_b", scale_b)
+    scale_a, scale_b = multiplier("scale_a", scale_a), multiplier("scale_b", scale_b)
     dtype = checks.dtype_among("out_dtype", out_dtype, FLOATS)
     if bias is not None:
         bias = checks.tensor("bias", bias, "n", FLOATS)
         same_size("bias", bias, 0, "b", b, 1)
-    return _multiply(a, b, *scales, bias, dtype=dtype, route=routes.choose("auto", b, xla_suffices=lambda gpu: True))
+    route = routes.choose("auto", b, xla_suffices=lambda gpu: True)
+    return _multiply(a, b, scale_a, scale_b, bias, dtype=dtype, route=route)
 
 
 @compiled
@@ -75,9 +114,14 @@ def _native(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b.mT`, on fp8 tensor cores."""
     batch = tuple(range(a.ndim - 2))
     # cuBLASLt wants multiples of 16. XLA would pad too, but fails to compile a product with one row or column.
-    lhs, rhs = (jnp.pad(x, [(0, 0)] * len(batch) + [(0, -size % 16) for size in x.shape[-2:]]) for x in (a, b))
+    lhs, rhs = _padded(a, 16), _padded(b, 16)
     # Naming the algorithm keeps the product out of XLA's own kernels, which may widen the operands to float16, and
     # turns off cuBLASLt's short accumulator.
     dimensions = (((a.ndim - 1,), (b.ndim - 1,)), (batch, batch))
     sums = lax.dot_general(lhs, rhs, dimensions, lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32, F32)
     return sums[..., : a.shape[-2], : b.shape[-2]]
+
+
+def _padded(x: jax.Array, multiple: int) -> jax.Array:
+    *batch, rows, columns = x.shape
+    return jnp.pad(x, [(0, 0)] * len(batch) + [(0, -rows % multiple), (0, -columns % multiple)])

@@ -16,14 +16,36 @@ _TILE_ROWS = {"128x4": (4, 32), "8x4": (1, 8)}
 
 
 def swizzle_scales(scales: jax.Array, scale_layout: str = "128x4") -> jax.Array:
-    """Linear scales `[m, blocks]` or `[b, m, blocks]` in another layout, padded with zero bytes."""
+    """Put linear scales in another layout, padded with zero bytes.
+
+    Args:
+        scales: The scales, as uint8, e4m3 or e8m0 `[m, blocks]` or `[b, m, blocks]`.
+        scale_layout: The layout that is wanted: `"128x4"`, `"8x4"` or `"linear"`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn import quant
+        >>> tiled = quant.swizzle_scales(jnp.ones((3, 2), jnp.uint8))
+        >>> tiled.shape, quant.unswizzle_scales(tiled, 3, 2).shape
+        ((128, 4), (3, 2))
+    """
     scales = matrices("scales", scales, "m, blocks", _SCALE_DTYPES)
     swizzled = swizzle(lax.bitcast_convert_type(scales, U8), one_of("scale_layout", scale_layout, SCALE_LAYOUTS))
     return lax.bitcast_convert_type(swizzled, scales.dtype)
 
 
 def unswizzle_scales(scales: jax.Array, rows: int, blocks: int, scale_layout: str = "128x4") -> jax.Array:
-    """The inverse of `swizzle_scales`, for a matrix of `rows` rows with `blocks` scales each."""
+    """The inverse of `swizzle_scales`.
+
+    Args:
+        scales: The scales, `[padded rows, padded blocks]`, or a batch of those.
+        rows: The number of rows without padding.
+        blocks: The number of scales in a row without padding.
+        scale_layout: The layout that `scales` is in.
+
+    Returns:
+        The linear scales, `[rows, blocks]`, or a batch of those.
+    """
     scales = matrices("scales", scales, "padded rows, padded blocks", _SCALE_DTYPES)
     rows, blocks = checks.static_int("rows", rows, minimum=0), checks.static_int("blocks", blocks, minimum=0)
     layout = one_of("scale_layout", scale_layout, SCALE_LAYOUTS)
@@ -32,17 +54,29 @@ def unswizzle_scales(scales: jax.Array, rows: int, blocks: int, scale_layout: st
 
 
 def nvfp4_block_scale_interleave(scales: jax.Array) -> jax.Array:
-    """`swizzle_scales(scales, "128x4")` as one flat buffer."""
+    """`swizzle_scales(scales, "128x4")` as one flat buffer.
+
+    Args:
+        scales: Linear scales, `[m, blocks]` or `[b, m, blocks]`.
+    """
     return swizzle_scales(scales).reshape(-1)
 
 
 def shuffle_rows(x: jax.Array) -> jax.Array:
-    """Within each 32 rows of `[n, k]` or `[b, n, k]`, move row `r` to `8 * (r % 4) + r // 4`."""
+    """Within each 32 rows, move row `r` to `8 * (r % 4) + r // 4`, as the `"trtllm"` products want their weights.
+
+    Args:
+        x: Values, codes or linear scales, `[n, k]` or `[b, n, k]`, with `n` a multiple of 32.
+    """
     return shuffle(_whole_runs(x), -2)
 
 
 def unshuffle_rows(x: jax.Array) -> jax.Array:
-    """The inverse of `shuffle_rows`."""
+    """The inverse of `shuffle_rows`.
+
+    Args:
+        x: The shuffled rows, `[n, k]` or `[b, n, k]`, with `n` a multiple of 32.
+    """
     return shuffle(_whole_runs(x), -2, undo=True)
 
 
@@ -72,9 +106,15 @@ def scale_bytes(
     blocks = 2 * width // block
     shape = (*batch, *buffer_shape(rows, blocks, layout))
     flat = getattr(scales, "ndim", None) == len(shape) - 1
-    axes = "b, " * len(batch) + ("size" if flat else "blocks, rows" if transposed else "rows, blocks")
+    if flat:
+        axes, wanted = "size", (*batch, shape[-2] * shape[-1])
+    elif transposed:
+        axes, wanted = "blocks, rows", shape[::-1]
+    else:
+        axes, wanted = "rows, blocks", shape
+    if batch:
+        axes = f"b, {axes}"
     scales = checks.tensor(name, scales, axes, (U8, fp8.E4M3 if block == 16 else E8M0))
-    wanted = (*batch, shape[-2] * shape[-1]) if flat else shape[::-1] if transposed else shape
     _check_shape(name, scales, wanted, rows, blocks, layout)
     return lax.bitcast_convert_type(scales.T if transposed else scales, U8).reshape(shape)
 
@@ -91,7 +131,8 @@ def swizzle(scales: jax.Array, layout: str) -> jax.Array:
     if layout == "linear":
         return scales
     *batch, rows, blocks = scales.shape
-    (height, width), (runs, run) = buffer_shape(rows, blocks, layout), _TILE_ROWS[layout]
+    height, width = buffer_shape(rows, blocks, layout)
+    runs, run = _TILE_ROWS[layout]
     padded = jnp.pad(scales, [(0, 0)] * len(batch) + [(0, height - rows), (0, width - blocks)])
     tiles = padded.reshape(*batch, height // (runs * run), runs, run, width // 4, 4)
     return tiles.swapaxes(-4, -2).reshape(padded.shape)
@@ -100,7 +141,8 @@ def swizzle(scales: jax.Array, layout: str) -> jax.Array:
 def unswizzle(scales: jax.Array, rows: int, blocks: int, layout: str) -> jax.Array:
     if layout == "linear":
         return scales
-    (*batch, height, width), (runs, run) = scales.shape, _TILE_ROWS[layout]
+    *batch, height, width = scales.shape
+    runs, run = _TILE_ROWS[layout]
     tiles = scales.reshape(*batch, height // (runs * run), width // 4, run, runs, 4)
     return tiles.swapaxes(-4, -2).reshape(scales.shape)[..., :rows, :blocks]
 

@@ -18,8 +18,7 @@ _DECODE_POSITIONAL = (
 
 @exportable
 class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
-    """Causal attention for requests with equally many new tokens. It is a pytree, so pass it to `jax.jit` as an
-    argument.
+    """Causal attention for requests with equally many new tokens. It is a pytree: pass it to `jax.jit`.
 
     `float_workspace_buffer`, `use_cuda_graph`, `use_tensor_cores`, `paged_kv_indptr_buffer` and
     `paged_kv_last_page_len_buffer` are accepted and unused. `jit_args` and `jit_kwargs` are refused.
