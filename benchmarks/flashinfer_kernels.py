@@ -24,7 +24,11 @@ from jaxattn.offline.machine_code import KernelReport
 
 HEAD_SIZE, GROUP, PAGE_SIZE = 128, 4, 16
 _BYTES_PER_KEY = 2 * HEAD_SIZE * 2  # K and V, in bf16.
-_SM_REGISTERS, _SM_WARPS, _SM_BLOCKS, _SM_SHARED, _RESERVED_SHARED = 65536, 64, 32, 228 * 1024, 1024
+_SM_REGISTERS = 65536
+_SM_WARPS = 64
+_SM_BLOCKS = 32
+_SM_SHARED = 228 * 1024
+_RESERVED_SHARED = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,7 +187,14 @@ def _describe(name: str, recipe: _Recipe, stem: Path) -> PeerKernel:
     values = re.findall(r"\b(\d+|true|false)[ul]*,", arguments)
     rows, keys, stages = recipe.tile(*map(json.loads, values))
     blocks = _blocks_per_sm(report)
-    return PeerKernel(report, rows, keys, stages, blocks, blocks * stages * keys * _BYTES_PER_KEY)
+    return PeerKernel(
+        report,
+        tile_rows=rows,
+        tile_keys=keys,
+        stages=stages,
+        blocks_per_sm=blocks,
+        bytes_in_flight=blocks * stages * keys * _BYTES_PER_KEY,
+    )
 
 
 def _blocks_per_sm(report: KernelReport) -> int:

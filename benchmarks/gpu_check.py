@@ -44,7 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     args.out = args.out.resolve()
     if args.child is not None:
-        return _child(Run(args.out, gpu_plan.TASKS[args.child], args.dry_run, args.emulated, args.without_profiler))
+        task = gpu_plan.TASKS[args.child]
+        run = Run(args.out, task, dry=args.dry_run, emulated=args.emulated, without_profiler=args.without_profiler)
+        return _child(run)
 
     args.out.mkdir(parents=True, exist_ok=True)
     failed = _parent(gpu_plan.of_stages(args.stages) if args.stages else gpu_plan.of_groups(args.group), args)
@@ -58,7 +60,7 @@ def _parent(tasks: list[Task], args: argparse.Namespace) -> list[str]:
     without_profiler, failed = args.without_profiler, []
     start = time.monotonic()
     for task, deadline in zip(tasks, gpu_plan.deadlines(tasks), strict=True):
-        run = Run(args.out, task, args.dry_run, args.emulated, without_profiler)
+        run = Run(args.out, task, dry=args.dry_run, emulated=args.emulated, without_profiler=without_profiler)
         if reason := _why_left_out(run, unusable):
             run.record(left_out=reason)
             continue

@@ -35,7 +35,10 @@ def timings(run: Run) -> None:
     """One call's share of a step of many layers. Ours includes its schedule, and FlashInfer's leaves out its plan."""
     peer = "the Torch reference" if run.dry else f"FlashInfer {importlib.metadata.version('flashinfer-python')}"
     ratios, complete = {}, True
-    for names, builders in [(["fp8"], [])] if run.dry else [(_FIRST, ["decode"]), (_LATER, _LATER)]:
+    # Each round has the workloads to time, and those whose kernels are built first.
+    rounds: list[tuple[list[str], list[str]]]
+    rounds = [(["fp8"], [])] if run.dry else [(_FIRST, ["decode"]), (_LATER, _LATER)]
+    for names, builders in rounds:
         _build([GPU_WORKLOADS[name] for name in builders])
         for name, layers, program in compiled_in_batches(run, names):
             with run.attempt(name):

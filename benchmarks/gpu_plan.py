@@ -31,8 +31,9 @@ GROUPS = {
         Task("timings", "gpu_stages.timings", "mosaic", 110),
     ],
     "flashinfer": [
-        Task("flashinfer_timings", "gpu_flashinfer.timings", "mosaic", 330, True),  # it builds FlashInfer's kernels
-        Task("flashinfer_timings", "gpu_flashinfer.timings", "triton", 90, True),
+        # The first builds FlashInfer's kernels.
+        Task("flashinfer_timings", "gpu_flashinfer.timings", "mosaic", 330, needs_torch_on_gpu=True),
+        Task("flashinfer_timings", "gpu_flashinfer.timings", "triton", 90, needs_torch_on_gpu=True),
     ],
     "drafts": [
         Task("cascade", "gpu_drafts.cascade", "triton", 30),
@@ -41,12 +42,12 @@ GROUPS = {
         Task("trees", "gpu_drafts.trees", "mosaic", 35),
     ],
     "bridge": [
-        Task("bridge", "gpu_tests.bridge", None, 80, True),
-        Task("flashinfer_parity", "gpu_tests.flashinfer_parity", None, 100, True),
+        Task("bridge", "gpu_tests.bridge", None, 80, needs_torch_on_gpu=True),
+        Task("flashinfer_parity", "gpu_tests.flashinfer_parity", None, 100, needs_torch_on_gpu=True),
     ],
     "quant": [
-        Task("quant", "gpu_quant.quant", None, 60, True),
-        Task("quant_flashinfer", "gpu_quant.quant_flashinfer", None, 60, True),
+        Task("quant", "gpu_quant.quant", None, 60, needs_torch_on_gpu=True),
+        Task("quant_flashinfer", "gpu_quant.quant_flashinfer", None, 60, needs_torch_on_gpu=True),
     ],
     "tune": [
         Task("check", "gpu_tune.check", "mosaic", 60),

@@ -64,7 +64,8 @@ def products(m: int, n: int, k: int, device: str) -> Iterator[tuple[str, Product
         Product("blockscale", lambda q, a, b, s: q.fp8_blockscale_gemm(a, b, None, s), (x, w8, w_scales), want),
     )
 
-    (a, a_scales), (b, b_scales) = ours.nvfp4_quantize(x, 400.0), ours.nvfp4_quantize(w, 300.0)
+    a, a_scales = ours.nvfp4_quantize(x, 400.0)
+    b, b_scales = ours.nvfp4_quantize(w, 300.0)
     want = ours.nvfp4_dequantize(a, a_scales, 400.0).double() @ ours.nvfp4_dequantize(b, b_scales, 300.0).double().T
     operands = a, b, a_scales, b_scales, torch.tensor(1 / 120_000, device=device)
 
@@ -79,7 +80,8 @@ def products(m: int, n: int, k: int, device: str) -> Iterator[tuple[str, Product
 
     yield "scaled_fp4_mm (Triton)", Product("fp4", with_our_kernel, operands, want)
 
-    (a, a_scales), (b, b_scales) = ours.mxfp4_quantize(x), ours.mxfp4_quantize(w)
+    a, a_scales = ours.mxfp4_quantize(x)
+    b, b_scales = ours.mxfp4_quantize(w)
     want = ours.mxfp4_dequantize(a, a_scales).double() @ ours.mxfp4_dequantize(b, b_scales).double().T
     yield (
         "mm_fp4 (MXFP4)",
@@ -91,7 +93,9 @@ def products(m: int, n: int, k: int, device: str) -> Iterator[tuple[str, Product
 
 def quantisers(device: str) -> dict[str, Callable[[Any], tuple[torch.Tensor, ...]]]:
     """Calls of a module that has the quantisers. Most sizes need padding, and every device gets the same values."""
-    x, w, groups = (normal("cpu", *shape).to(device) for shape in ((37, 96), (128, 64), (3, 37, 96)))
+    x = normal("cpu", 37, 96).to(device)
+    w = normal("cpu", 128, 64).to(device)
+    groups = normal("cpu", 3, 37, 96).to(device)
     mask, scales = torch.tensor([37, 0, 5], device=device), torch.tensor([401.0, 7.3, 97.0], device=device)
     return {
         "128x4": lambda q: q.nvfp4_quantize(x, 401.0),

@@ -62,7 +62,8 @@ def timings(run: Run) -> None:
 
 
 def _time(run: Run, name: str, layers: Layers, program: jax.stages.Compiled) -> None:
-    workload, (copies, batch) = layers.workload, layers.arguments()
+    workload = layers.workload
+    copies, batch = layers.arguments()
     ours = TimedStep(functools.partial(program, copies, batch), layers.count)
     timing = run.measure({name: ours})[name]
     rates = {"kv_gb_per_s": workload.kv_bytes / timing.us / 1e3, "tflop_per_s": flops(workload) / timing.us / 1e6}

@@ -10,7 +10,7 @@ from jaxattn.tuning.check import CHECKS
 
 def check(run: Run) -> None:
     """Each check gets a process, since most of its time goes to tracing, which threads cannot share."""
-    names = list(CHECKS)[: 1 if run.small else None]
+    names = list(CHECKS)[:1] if run.small else list(CHECKS)
     pool: Executor = ThreadPoolExecutor()
     if not run.dry:
         pool = ProcessPoolExecutor(len(names), multiprocessing.get_context("spawn"))

@@ -2,7 +2,6 @@
 
 import collections
 import re
-from collections.abc import Iterator
 
 type Counts = collections.Counter[str]
 
@@ -30,8 +29,10 @@ def loops(sass: str, marker: str) -> list[Counts]:
     opcodes, successors = _flow_graph(sass)
     found: list[set[int]] = []
     for start, opcode in enumerate(opcodes):
-        if re.fullmatch(marker, opcode) and (cycle := set(_shortest_cycle(start, successors))) and cycle not in found:
-            found.append(cycle)
+        if re.fullmatch(marker, opcode):
+            cycle = _shortest_cycle(start, successors)
+            if cycle and cycle not in found:
+                found.append(cycle)
     return [collections.Counter(opcodes[i] for i in cycle) for cycle in sorted(found, key=len)]
 
 
@@ -48,11 +49,14 @@ def _flow_graph(sass: str) -> tuple[list[str], list[list[int]]]:
         jumps = [labels[label] for label in re.findall(r"\.L_x_\d+", operands)] if opcode in ("BRA", "BRX") else []
         conditional = guard or (opcode == "BRA" and "," in operands)
         falls_through = conditional or opcode not in ("BRA", "BRX", "EXIT", "RET")
-        successors.append([i for i in jumps + [index + 1] * bool(falls_through) if i < len(instructions)])
+        if falls_through:
+            jumps.append(index + 1)
+        successors.append([i for i in jumps if i < len(instructions)])
     return [opcode for _, opcode, _ in instructions], successors
 
 
-def _shortest_cycle(start: int, successors: list[list[int]]) -> Iterator[int]:
+def _shortest_cycle(start: int, successors: list[list[int]]) -> set[int]:
+    """Its instructions, or none if there is no way back to `start`."""
     came_from: dict[int, int] = {}
     queue = collections.deque([start])
     while queue and start not in came_from:
@@ -61,7 +65,10 @@ def _shortest_cycle(start: int, successors: list[list[int]]) -> Iterator[int]:
             if there not in came_from:
                 came_from[there] = here
                 queue.append(there)
-    if start in came_from:
-        yield (here := came_from[start])
-        while here != start:
-            yield (here := came_from[here])
+    if start not in came_from:
+        return set()
+    cycle, here = {start}, came_from[start]
+    while here != start:
+        cycle.add(here)
+        here = came_from[here]
+    return cycle

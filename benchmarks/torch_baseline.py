@@ -29,11 +29,13 @@ def gather_and_sdpa(workload: Workload, q: jax.Array, cache: ja.KVCache, batch: 
             raise NotImplementedError("the baseline has a window only in decode")
         begin = max(0, key_len - (workload.sliding_window or key_len))
         ids = pages[:, begin // page : -(-key_len // page)].flatten()
-        k, v = (pool[:, half].index_select(0, ids) for half in (0, 1))
+        k, v = pool[:, 0].index_select(0, ids), pool[:, 1].index_select(0, ids)
         if workload.fp8:
-            k, v = (x.view(torch.float8_e4m3fn).to(q.dtype) for x in (k, v))
+            k = k.view(torch.float8_e4m3fn).to(q.dtype)
+            v = v.view(torch.float8_e4m3fn).to(q.dtype)
         keys = slice(begin % page, begin % page + key_len - begin)
-        k, v = (x.view(count, -1, kv_heads, dim)[:, keys].transpose(1, 2) for x in (k, v))
+        k = k.view(count, -1, kv_heads, dim)[:, keys].transpose(1, 2)
+        v = v.view(count, -1, kv_heads, dim)[:, keys].transpose(1, 2)
         if query_len == 1:
             return scaled_dot_product_attention(q.view(count, kv_heads, -1, dim), k, v).reshape(-1, heads, dim)
         mask = None if query_len == key_len else causal_lower_right(query_len, key_len)
