@@ -1,7 +1,9 @@
 """`jaxattn generate`: size an engine for a list of prompts, and run it."""
 
 import argparse
+import importlib.util
 import json
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -45,21 +47,21 @@ def generate(args: argparse.Namespace) -> bool:
         raise ValueError("--top-p needs a --temperature above 0")
     if args.draft_model and args.speculate == 0:
         raise ValueError("--draft-model needs a --speculate of at least 1")
+    _prepare_transformers()
     mesh = parallel.make_mesh(args.tensor_parallel) if args.tensor_parallel > 1 else None
     target = current_target()
     backend = choose(args.backend, target).require()
     dtype = args.dtype or ("float32" if target.platform == "cpu" and backend != "mosaic-interpret" else "bfloat16")
     checkpoints = [Checkpoint(name) for name in (args.model, args.draft_model) if name]
     configs = [Config.from_json(checkpoint.json("config.json")) for checkpoint in checkpoints]
-    backend, *_ = [_backend_for(args, config, dtype) for config in configs]
+    backends = [_backend_for(args, config, dtype) for config in configs]  # a draft model must have one too
     for config in configs:
         parallel.check_divisible(config, args.tensor_parallel)
     tokenizer = Tokenizer(checkpoints[0])
-    if args.draft_model and (configs[0].vocab_size, tokenizer.vocabulary) != (
-        configs[1].vocab_size,
-        Tokenizer(checkpoints[1]).vocabulary,
-    ):
-        raise ValueError(f"the draft model {args.draft_model!r} does not have the vocabulary of {args.model!r}")
+    if args.draft_model:
+        same_size = configs[1].vocab_size == configs[0].vocab_size
+        if not same_size or Tokenizer(checkpoints[1]).vocabulary != tokenizer.vocabulary:
+            raise ValueError(f"the draft model {args.draft_model!r} does not have the vocabulary of {args.model!r}")
     admitted = _admit(configs[0], [tokenizer.encode(text, chat=args.chat) for text in texts], args.max_new_tokens)
     if not admitted:
         return False
@@ -69,7 +71,7 @@ def generate(args: argparse.Namespace) -> bool:
     models = [_load(config, each, dtype, mesh) for config, each in zip(configs, checkpoints, strict=True)]
     if target.platform == "cpu":
         models = [m.scanned() if _is_short_job(m, settings, prompts, args.max_new_tokens) else m for m in models]
-    engine = Engine(models[0], settings, *models[1:])
+    engine = Engine(models[0], settings, draft=models[1] if args.draft_model else None)
     requests: dict[int, Request] = {}
     for index, prompt in admitted.items():
         try:
@@ -87,19 +89,22 @@ def generate(args: argparse.Namespace) -> bool:
         if request.ended == "not finite":
             note(f"jaxattn: error: the model's logits for prompt {index + 1} are not finite")
             continue
-        text, served = tokenizer.decode(request.generated), served + 1
+        served += 1
+        text = tokenizer.decode(request.generated)
         record = {"prompt": texts[index], "token_ids": request.generated, "text": text}
         print(json.dumps(record) if args.json else f"> {texts[index]}\n{text}\n", flush=True)
-    if counts := +engine.counts:
-        note("; ".join(f"{name}: {count}" for name, count in counts.items()).capitalize())
+    if events := [f"{name}: {count}" for name, count in engine.counts.items() if count]:
+        note("; ".join(events).capitalize())
     count = sum(len(request.generated) for request in requests.values())
-    note(f"Backend {backend} on {target.name}: {count} new tokens in {seconds:.1f} s, {count / seconds:.1f} tokens/s")
+    speed = f"{count} new tokens in {seconds:.1f} s, {count / seconds:.1f} tokens/s"
+    note(f"Backend {backends[0]} on {target.name}: {speed}")
     return served == len(texts)
 
 
 def settings_for(args: argparse.Namespace, prompts: Sequence[Sequence[int]], stop_tokens: frozenset[int]) -> Settings:
     """The smallest engine that serves the prompts without waiting for pages, unless the flags say otherwise."""
-    speculate = min(args.speculate or _DRAFTS * bool(args.draft_model), args.max_new_tokens, args.chunk_size)
+    default_drafts = _DRAFTS if args.draft_model else 0
+    speculate = min(args.speculate or default_drafts, args.max_new_tokens, args.chunk_size)
     requests = min(args.max_requests, len(prompts))
     lengths = sorted(len(prompt) + args.max_new_tokens for prompt in prompts)
     # A step is padded to one of two sizes: what decoding needs, or a whole chunk.
@@ -119,6 +124,13 @@ def settings_for(args: argparse.Namespace, prompts: Sequence[Sequence[int]], sto
         kv_dtype=DTYPE_NAMES[args.kv_dtype],
         backend=args.backend,
     )
+
+
+def _prepare_transformers() -> None:
+    """Keep its advice, such as to install Torch, off standard error. It reads the variable as it is imported."""
+    if importlib.util.find_spec("transformers") is None:
+        raise NotImplementedError('transformers is missing; install jaxattn with its "models" extra')
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
 def _load(config: Config, checkpoint: Checkpoint, dtype: str, mesh: Mesh | None) -> Llama:
@@ -157,8 +169,8 @@ def _seed(seed: int, index: int) -> int:
 
 
 def _backend_for(args: argparse.Namespace, config: Config, dtype: str) -> str:
-    sizes, stored = (1, PAGE_SIZE, config.num_kv_heads, config.head_dim), DTYPE_NAMES[args.kv_dtype] or dtype
-    cache = jax.eval_shape(lambda: KVCache.zeros(*sizes, dtype=stored))
+    stored = DTYPE_NAMES[args.kv_dtype] or dtype
+    cache = jax.eval_shape(lambda: KVCache.zeros(1, PAGE_SIZE, config.num_kv_heads, config.head_dim, dtype=stored))
     q = np.zeros((1, config.num_heads, config.head_dim), jnp.dtype(dtype))
     return choose(args.backend, current_target(), paged_problem(q, cache, Batch([0, 1], [1], [[0]]))).require()
 
@@ -177,9 +189,12 @@ def _serve(engine: Engine, requests: list[Request]) -> float:
     def progress(request: Request) -> int:
         if request.ended:
             return request.prompt_len + request.max_new_tokens
-        return len(request.tokens) if request.generated else request.lease.length if request.lease else 0
+        if request.generated:
+            return len(request.tokens)
+        return request.lease.length if request.lease else 0
 
-    start, total = time.perf_counter(), sum(request.prompt_len + request.max_new_tokens for request in requests)
+    total = sum(request.prompt_len + request.max_new_tokens for request in requests)
+    start = time.perf_counter()
     with tqdm(total=total, unit="token", desc="Generating", mininterval=0.2 if sys.stderr.isatty() else 5) as bar:
         for _ in engine.steps():
             bar.update(max(sum(map(progress, requests)) - bar.n, 0))

@@ -1,28 +1,29 @@
 """Text to tokens and back, with the checkpoint's chat template."""
 
-import datetime
 import functools
-import json
 from collections.abc import Sequence
-from typing import Any, NoReturn
-
-import jinja2
-import jinja2.sandbox
-import tokenizers
+from typing import Any
 
 from jaxattn.models.checkpoint import Checkpoint
 
 
 class Tokenizer:
+    """The tokens are those of `tokenizer.json` alone. The checkpoint's other files only shape a chat's text.
+
+    `AutoTokenizer` would pick a class by the model's type, which may rebuild the pipeline or add special tokens, and
+    can run a checkpoint's own code. `PreTrainedTokenizerFast` does neither.
+    """
+
     def __init__(self, checkpoint: Checkpoint) -> None:
+        import transformers  # late, because it reads its logging settings as it is imported
+
         self._checkpoint = checkpoint
         path = checkpoint.require("tokenizer.json")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            # Without `pad_token=None`, a file that asks for padding would gain a special token.
+            self._tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(path), pad_token=None)
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"{path} is damaged: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
 
     @property
     def vocabulary(self) -> dict[str, int]:
@@ -35,37 +36,36 @@ class Tokenizer:
         except UnicodeEncodeError:
             raise ValueError(f"a prompt is not valid UTF-8: {prompt[:40]!r}") from None
         text = self._render(prompt) if chat else prompt
-        return self._tokenizer.encode(text, add_special_tokens=not chat).ids
+        return self._tokenizer.encode(text, add_special_tokens=not chat)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), skip_special_tokens=True)
 
     def _render(self, prompt: str) -> str:
+        renderer, messages = self._chat_renderer, [{"role": "user", "content": prompt}]
         try:
-            return self._template.render(messages=[{"role": "user", "content": prompt}], add_generation_prompt=True)
-        except jinja2.TemplateError as error:
+            return renderer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # a template is a program, in a sandbox, and may raise anything
             raise ValueError(f"the chat template of {self._checkpoint.name!r} failed: {error}") from None
 
     @functools.cached_property
-    def _template(self) -> jinja2.Template:
-        config = self._checkpoint.json("tokenizer_config.json", optional=True)
-        file = self._checkpoint.find("chat_template.jinja")
-        source = file.read_text(encoding="utf-8") if file else config.get("chat_template")
-        if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        if not source:
-            raise ValueError(f"model {self._checkpoint.name!r} has no chat template; leave out --chat")
-        # A template comes with a download, so it runs in a sandbox.
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        names: dict[str, Any] = {"raise_exception": _fail, "strftime_now": datetime.datetime.now().strftime}
-        for key, token in config.items():
-            if key.endswith("_token") and isinstance(token, str | dict):
-                names[key] = token["content"] if isinstance(token, dict) else token
-        return environment.from_string(source, globals=names)
+    def _chat_renderer(self) -> Any:
+        """The tokenizer again, with its template and the names of its special tokens."""
+        import transformers
 
-
-def _fail(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+        checkpoint = self._checkpoint
+        # For a model on the Hub, these calls fetch the files into the folder of tokenizer.json.
+        checkpoint.json("tokenizer_config.json", optional=True)
+        checkpoint.json("special_tokens_map.json", optional=True)
+        checkpoint.find("chat_template.jinja")
+        folder = checkpoint.require("tokenizer.json").parent
+        try:
+            renderer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            raise ValueError(f"the tokenizer's settings in {folder} are damaged: {error}") from None
+        template = renderer.chat_template
+        if isinstance(template, dict):  # several, by name
+            template = template.get("default")
+        if not template:
+            raise ValueError(f"model {checkpoint.name!r} has no chat template; leave out --chat")
+        return renderer

@@ -31,6 +31,5 @@ def save_tiny(folder, model_type="llama", **config):
 
 
 def load(folder, dtype="float32"):
-
     checkpoint = Checkpoint(str(folder))
     return Llama.load(Config.from_json(checkpoint.json("config.json")), checkpoint.tensors(), dtype)

@@ -1,0 +1,74 @@
+import copy
+
+import pytest
+
+from jaxattn.models.config import MODEL_TYPES, Config
+
+LEAST = {
+    "model_type": "llama",
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+}
+BANDS = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize(
+    "nulls", [(), ("head_dim", "num_key_value_heads", "hidden_act", "rope_scaling", "attention_bias")]
+)
+def test_defaults(model_type, nulls):
+    config = Config.from_json(LEAST | {"model_type": model_type} | dict.fromkeys(nulls))
+    assert (config.num_kv_heads, config.norm_eps, config.tied_embeddings) == (4, 1e-6, False)
+    assert config.head_dim == (128 if model_type == "qwen3" else 16)
+    assert config.sliding_window == (4096 if model_type == "mistral" else None)
+    assert config.biased == ({"q", "k", "v"} if model_type == "qwen2" else set())
+    assert config.rope_frequencies[config.head_dim // 4] == pytest.approx(10000**-0.5)
+
+
+@pytest.mark.parametrize("key", sorted(LEAST.keys() - {"model_type"}))
+def test_a_missing_size_gets_no_default(key):
+    with pytest.raises(ValueError, match=f"config.json lacks '{key}'"):
+        Config.from_json({name: value for name, value in LEAST.items() if name != key})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rope_scaling": BANDS}, "lacks 'original_max_position_embeddings'"),
+        ({"rope_scaling": {"type": "linear"}}, "lacks 'factor'"),
+        ({"partial_rotary_factor": 0.5}, "unsupported partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "unsupported partial_rotary_factor"),
+        ({"num_attention_heads": 0}, "num_attention_heads in config.json must be a whole number"),
+        ({"hidden_size": "64"}, "hidden_size in config.json must be a whole number"),
+        ({"tie_word_embeddings": "no"}, "config.json is not valid: .*tie_word_embeddings"),
+    ],
+)
+def test_bad_fields(changes, message):
+    with pytest.raises(ValueError, match=message):
+        Config.from_json(LEAST | changes)
+
+
+def test_both_spellings_of_rope_agree_and_the_callers_fields_are_left_alone():
+    older = LEAST | {"rope_theta": 100, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    newer = LEAST | {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}}
+    before = copy.deepcopy(older)
+    assert Config.from_json(older) == Config.from_json(newer)
+    assert Config.from_json(older).rope_frequencies[4] == pytest.approx(0.05)
+    assert older == before
+
+
+def test_a_null_window_is_no_window():
+    assert Config.from_json(LEAST | {"model_type": "mistral", "sliding_window": None}).sliding_window is None
+
+
+def test_heads_of_their_own_size_need_not_divide_the_hidden_size():
+    config = Config.from_json(LEAST | {"num_attention_heads": 6, "head_dim": 32})
+    assert (config.hidden_size, config.num_heads, config.head_dim) == (64, 6, 32)
+
+
+def test_fields_that_do_not_affect_inference_are_not_checked():
+    assert Config.from_json(LEAST | {"initializer_range": 2, "torch_dtype": "auto"}) == Config.from_json(LEAST)
