@@ -1,18 +1,10 @@
 """Read a file of prompts: one to a line, or JSON Lines."""
 
-import codecs
 import json
 import re
 import sys
 from pathlib import Path
 from typing import Any
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_prompts(path: str) -> tuple[list[str], set[str]]:
@@ -30,19 +22,24 @@ def read_prompts(path: str) -> tuple[list[str], set[str]]:
         raise ValueError(f"{path} has no prompts")
     if Path(path).suffix.lower() not in (".jsonl", ".ndjson", ".json") and not _is_record(lines[0][1]):
         return [line for _, line in lines], set()
-    records = [_parse(*line) for line in lines]
+    records = [_parse(where, line) for where, line in lines]
     return [record["prompt"] for record in records], set().union(*records) - {"prompt"}
 
 
 def _decode(path: str, data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    """UTF-8, unless a byte order mark says UTF-16 or UTF-32."""
+    unmarked = f"{path} is not text, or is UTF-16 without a byte order mark; save it as UTF-8"
+    encoding = json.detect_encoding(data)
+    if encoding.endswith(("-le", "-be")):  # no mark: the order was taken from zero bytes, which is right only for ASCII
+        raise ValueError(unmarked)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}, is not valid {encoding.upper()}; save the file as UTF-8") from None
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        cause = f"is not valid {error.encoding.upper()} ({error.reason})"
+        raise ValueError(f"{path}, line {line}, {cause}; save the file as UTF-8") from None
     if "\0" in text:
-        raise ValueError(f"{path} is not text, or is UTF-16 without a byte order mark; save it as UTF-8")
+        raise ValueError(unmarked)
     return text
 
 

@@ -17,6 +17,12 @@ def test_files_as_editors_save_them(tmp_path, kind, encoding, newline, end):
         assert read_prompts(str(path)) == (WANT, set())
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_names_the_encoding(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes("\ufeff一二\nthree 🙂".encode(encoding))
+    assert read_prompts(str(tmp_path / "a.txt")) == (["一二", "three 🙂"], set())
+
+
 def test_a_json_array_and_its_other_fields(tmp_path):
     (tmp_path / "a.json").write_text('[\n  "one",\n  {"prompt": "two", "id": 2}\n]')
     assert read_prompts(str(tmp_path / "a.json")) == (["one", "two"], {"id"})
@@ -27,6 +33,11 @@ def test_a_json_array_and_its_other_fields(tmp_path):
     [
         ("a.txt", b"one\ncaf\xe9\n", "line 2, is not valid UTF-8"),
         ("a.txt", "one".encode("utf-16-le"), "without a byte order mark"),
+        ("a.txt", "一二三".encode("utf-16-le"), "without a byte order mark"),  # its first byte is 0, as if big-endian
+        ("a.txt", "Да, да".encode("utf-16-le"), "without a byte order mark"),  # valid UTF-8, with NULs
+        ("a.txt", "one".encode("utf-32-be"), "without a byte order mark"),
+        ("a.txt", b"\xef\xbb\xbfone\n\xe9", r"a\.txt, line 2, is not valid UTF-8 \(.*\); save the file as UTF-8"),
+        ("a.txt", "\u010a\ntwo".encode("utf-16")[:-1], r"line 2, is not valid UTF-16.* \(truncated data\)"),
         ("a.txt", b" \n", "has no prompts"),
         ("a.txt", b'{"prompt": "one",}', "line 1, is not valid JSON"),
         ("a.jsonl", b'"one"\n{"text": "two"}', 'line 2: each line must be .* "prompt"'),
