@@ -1,36 +1,94 @@
-"""A bar chart of speed relative to a peer, as SVG."""
+"""Chart our speed beside FlashInfer's, from the results of `benchmarks.gpu_check`: `python -m benchmarks.chart DIR`.
 
-from collections.abc import Mapping
-from xml.sax.saxutils import escape
+It needs matplotlib and no GPU, so the results can be measured on one machine and drawn on another.
+"""
 
-_COLOURS = ("#0072b2", "#e69f00", "#009e73")
-_LEFT, _TOP, _WIDTH, _BAR = 130, 60, 480, 16
+import argparse
+import statistics
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+from matplotlib.figure import Figure
 
-def draw(title: str, peer: str, ratios: Mapping[str, Mapping[str, float]]) -> str:
-    """`ratios[workload][backend]` is the peer's time over ours. A dashed line marks the peer."""
-    backends = list(dict.fromkeys(backend for row in ratios.values() for backend in row))
-    unit = _WIDTH / max(1.25, *(ratio for row in ratios.values() for ratio in row.values()))
-    parts, y = [_text(10, 20, title)], _TOP
-    for index, backend in enumerate(backends):
-        parts += [_bar(10 + 170 * index, 32, 12, index), _text(28 + 170 * index, 44, backend)]
-    for workload, row in ratios.items():
-        parts.append(_text(10, y + 12, workload))
-        for backend, ratio in row.items():
-            parts.append(_bar(_LEFT, y, ratio * unit, backends.index(backend)))
-            parts.append(_text(_LEFT + ratio * unit + 5, y + 12, f"{ratio:.2f}×"))
-            y += _BAR
-        y += _BAR // 2
-    parts.append(f'<path d="M{_LEFT + unit:.1f} {_TOP - 5}V{y}" stroke="black" stroke-dasharray="4"/>')
-    parts.append(_text(_LEFT + unit - 30, y + 14, peer))
-    size = f'width="{_LEFT + _WIDTH + 70}" height="{y + 24}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
-    return "\n".join([head, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
+from benchmarks.gpu_run import read
+
+type SpeedUps = dict[str, dict[str, float]]  # the peer's time over ours, by backend and then by workload
+
+_STAGE = "flashinfer_timings"
+_MEAN = "geometric mean"
+_COLOURS = ("#0072b2", "#e69f00", "#009e73")  # distinct to the colour-blind
 
 
-def _text(x: float, y: float, text: str) -> str:
-    return f'<text x="{x:.1f}" y="{y}">{escape(text)}</text>'
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="the --out folder of gpu_check, or its results.jsonl")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="SVG, PNG or PDF; default: flashinfer.svg beside them")
+    args = parser.parse_args(argv)
+    results = args.results / "results.jsonl" if args.results.is_dir() else args.results
+    out = args.out or results.with_name("flashinfer.svg")
+    try:
+        draw(read_timings(results)).savefig(out)
+    except (ValueError, OSError) as error:
+        print(f"error: cannot chart {results}: {error}", file=sys.stderr)
+        return 1
+    print(f"Drew {out}")
+    return 0
 
 
-def _bar(x: float, y: float, width: float, series: int) -> str:
-    return f'<rect x="{x}" y="{y}" width="{width:.1f}" height="{_BAR - 2}" fill="{_COLOURS[series % len(_COLOURS)]}"/>'
+def read_timings(path: Path) -> list[dict[str, Any]]:
+    """The timings beside FlashInfer. A chart has one title, so all have the device and the peer of the latest."""
+    if not path.is_file():
+        raise ValueError("there is no such file")
+    timings = [result for result in read(path) if result.get("stage") == _STAGE and "speed_up" in result]
+    if not timings:
+        raise ValueError(f"it has no timing from the {_STAGE} stage; run gpu_check with --group flashinfer")
+    alike = [timing for timing in timings if _setting(timing) == _setting(timings[-1])]
+    if left_out := len(timings) - len(alike):
+        print(f"warning: earlier timings of another device or peer are left out: {left_out}", file=sys.stderr)
+    return alike
+
+
+def _setting(timing: Mapping[str, Any]) -> tuple[str, str]:
+    return timing["device"], timing["peer"]
+
+
+def speed_ups(timings: Sequence[Mapping[str, Any]]) -> SpeedUps:
+    """The latest for each backend and workload. A backend that ran every workload also gets their mean."""
+    found: SpeedUps = {}
+    for timing in timings:
+        found.setdefault(timing["backend"], {})[timing["workload"]] = timing["speed_up"]
+    workloads = {timing["workload"] for timing in timings}
+    for ratios in found.values():
+        if ratios.keys() == workloads:
+            ratios[_MEAN] = statistics.geometric_mean(ratios.values())
+    return found
+
+
+def draw(timings: Sequence[Mapping[str, Any]]) -> Figure:
+    """A bar for each workload and backend. A dashed line marks the peer."""
+    device, peer = _setting(timings[-1])
+    by_backend = speed_ups(timings)
+    rows = [*dict.fromkeys(timing["workload"] for timing in timings), _MEAN]
+    figure = Figure(figsize=(8, 1.6 + 0.25 * len(rows) * len(by_backend)), layout="constrained")
+    axes = figure.subplots()
+    axes.set_prop_cycle(color=_COLOURS)
+    height = 0.8 / len(by_backend)
+    for index, (backend, ratios) in enumerate(by_backend.items()):
+        offset = (index - (len(by_backend) - 1) / 2) * height
+        places = [rows.index(workload) + offset for workload in ratios]
+        bars = axes.barh(places, list(ratios.values()), height, label=backend)
+        axes.bar_label(bars, fmt="{:.2f}×", padding=3, bbox={"facecolor": "white", "linewidth": 0, "pad": 0})
+    axes.axvline(1, color="black", linestyle="--", linewidth=1, label=peer)
+    axes.set_yticks(range(len(rows)), rows)
+    axes.invert_yaxis()
+    axes.margins(x=0.12)  # room for the labels
+    axes.set_xlabel("The peer's time over ours (higher is better)")
+    axes.set_title("Dry run: these are not GPU timings" if timings[-1]["dry_run"] else f"Speed over {peer} on {device}")
+    figure.legend(loc="outside lower center", ncols=len(by_backend) + 1, frameon=False)
+    return figure
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -12,9 +12,8 @@ import jax
 import torch
 
 import jaxattn as ja
-from benchmarks import chart
 from benchmarks.flashinfer_routes import Part, routes, step_of
-from benchmarks.gpu_run import Run, fields_of, read, speed_up
+from benchmarks.gpu_run import Run, fields_of, speed_up
 from benchmarks.gpu_stages import as_a_graph, compiled_in_batches, wait_for_torch
 from benchmarks.torch_baseline import check_agreement
 from jaxattn.backends.target import current_target
@@ -42,9 +41,8 @@ def timings(run: Run) -> None:
         _build([GPU_WORKLOADS[name] for name in builders])
         for name, layers, program in compiled_in_batches(run, names):
             with run.attempt(name):
-                ratios[name], every_route = _compare(run, name, layers, program.result())
+                ratios[name], every_route = _compare(run, name, peer, layers, program.result())
                 complete = complete and every_route
-                _draw(run, peer)  # now, in case time runs out
     if not run.failures:
         mean, slowest = statistics.geometric_mean(ratios.values()), min(ratios.values())
         # A route that did not run might have been the fastest.
@@ -73,7 +71,7 @@ def _build(workloads: Sequence[Workload]) -> None:
                 pool.submit(launch.prepare, part.call, problem.q.device)
 
 
-def _compare(run: Run, name: str, layers: Layers, program: jax.stages.Compiled) -> tuple[float, bool]:
+def _compare(run: Run, name: str, peer: str, layers: Layers, program: jax.stages.Compiled) -> tuple[float, bool]:
     """Returns our speed over FlashInfer's best, and whether all of its routes ran."""
     copies, batch = layers.arguments()
     ours = TimedStep(functools.partial(program, copies, batch), layers.count)
@@ -95,7 +93,8 @@ def _compare(run: Run, name: str, layers: Layers, program: jax.stages.Compiled) 
     timing = times.pop("ours")
     ratio = speed_up(timing, list(times.values()))
     peers = {label: fields_of(each) | {"difference": differences[label]} for label, each in times.items()}
-    run.record(workload=name, **fields_of(timing), speed_up=ratio, peers=peers, refused=refused)
+    labels = {"workload": name, "peer": peer, "device": current_target().name}  # for `benchmarks.chart`
+    run.record(**labels, **fields_of(timing), speed_up=ratio, peers=peers, refused=refused)
     return ratio, not refused
 
 
@@ -111,16 +110,3 @@ def _peer(run: Run, route: list[Part], problems: list[Problem], outs: list[torch
 def _reference(problem: Problem) -> Callable[..., Any]:
     """Takes the place of FlashInfer's kernels for a whole batch."""
     return lambda out, **inputs: out.copy_(reference.attend(problem)[0])
-
-
-def _draw(run: Run, peer: str) -> None:
-    """The latest result of each workload on each backend, whichever process recorded it."""
-    ratios: dict[str, dict[str, float]] = {}
-    for result in read(run.results):
-        if result["stage"] == run.task.stage and result["dry_run"] == run.dry and "speed_up" in result:
-            ratios.setdefault(result["workload"], {})[result["backend"]] = result["speed_up"]
-    everywhere = [backend for backend in next(iter(ratios.values())) if all(backend in row for row in ratios.values())]
-    means = {backend: statistics.geometric_mean(row[backend] for row in ratios.values()) for backend in everywhere}
-    title = "Dry run: these are not GPU timings" if run.dry else f"Speed over {peer} on {current_target().name}"
-    drawing = chart.draw(title, peer, ratios | {"geometric mean": means})
-    (run.out / "flashinfer.svg").write_text(drawing, encoding="utf-8")
