@@ -18,7 +18,9 @@ from jaxattn.models.config import Config
 from jaxattn.models.llama import Llama
 from jaxattn.tuning.timing import interleaved
 
-TARGET, PROMPTS, NEW_TOKENS = 1.5, 32, 32
+TARGET = 1.5  # our speed over theirs
+PROMPTS = 32
+NEW_TOKENS = 32
 _TEXT = "A paged cache keeps keys and values in blocks, so that requests of any length can share one pool of memory. "
 
 
@@ -35,13 +37,18 @@ def main() -> int:
     theirs.generation_config.eos_token_id = None
     padded = tokenizer.pad({"input_ids": prompts}, return_tensors="pt")
 
-    checkpoint, longest = Checkpoint(DEFAULT_MODEL), int(lengths.max()) + NEW_TOKENS
+    checkpoint = Checkpoint(DEFAULT_MODEL)
     model = Llama.load(Config.from_json(checkpoint.json("config.json")), checkpoint.tensors(), "float32")
-    pages, buckets = PROMPTS * -(-longest // PAGE_SIZE), (PROMPTS, 128)
+    longest = int(lengths.max()) + NEW_TOKENS
     settings = Settings(
-        num_pages=pages, max_length=longest, max_requests=PROMPTS, token_buckets=buckets, prefix_caching=False
+        num_pages=PROMPTS * -(-longest // PAGE_SIZE),
+        max_length=longest,
+        max_requests=PROMPTS,
+        token_buckets=(PROMPTS, 128),
+        prefix_caching=False,
     )
-    engine, tokens = Engine(model, settings), {}
+    engine = Engine(model, settings)
+    tokens = {}
 
     def run_ours() -> None:
         requests = [engine.add(prompt, NEW_TOKENS) for prompt in prompts]
@@ -55,11 +62,11 @@ def main() -> int:
     seconds = interleaved({"jaxattn": run_ours, "transformers": run_theirs}, rounds)
     for name, taken in seconds.items():
         print(f"{name:13}{PROMPTS * NEW_TOKENS / taken:7.1f} new tokens/s  ({taken:.1f} s)")
-    ratio, same = seconds["transformers"] / seconds["jaxattn"], tokens["jaxattn"] == tokens["transformers"]
-    print(
-        f"{ratio:.2f}x (target {TARGET}x), on {lengths.sum()} prompt tokens; the tokens {'agree' if same else 'DIFFER'}"
-    )
-    return ratio < TARGET or not same
+    ratio = seconds["transformers"] / seconds["jaxattn"]
+    same = tokens["jaxattn"] == tokens["transformers"]
+    verdict = "agree" if same else "DIFFER"
+    print(f"{ratio:.2f}x (target {TARGET}x), on {lengths.sum()} prompt tokens; the tokens {verdict}")
+    return 0 if same and ratio >= TARGET else 1
 
 
 if __name__ == "__main__":

@@ -58,7 +58,8 @@ def hand_over(model: Any, llama: Llama, cache: PagedCache, inputs: Any, count: i
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", nargs="*", default=["Explain gravity in one sentence."])
-    prompts, count = parser.parse_args().prompts, 12
+    prompts = parser.parse_args().prompts
+    count = 12  # tokens in each turn after the prefill
     tokenizer, model, llama = load()
     inputs = encode(tokenizer, prompts).to(model.device)
     start = inputs.input_ids.shape[1]

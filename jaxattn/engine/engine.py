@@ -58,7 +58,8 @@ class Engine:
 
     def __init__(self, model: Llama, settings: Settings, draft: Llama | None = None) -> None:
         check_sampling(settings.temperature, settings.top_p)
-        self._models, self._settings = (model, draft) if draft else (model,), settings
+        self._models = (model, draft) if draft else (model,)
+        self._settings = settings
         if draft and (draft.config.vocab_size != model.config.vocab_size or not settings.speculate):
             raise ValueError("a draft model must have the target's vocabulary, and speculate must be at least 1")
         pages = -(-settings.max_length // settings.page_size)
@@ -68,15 +69,22 @@ class Engine:
         def caches(num_pages: int, host: bool = False) -> runner.Caches:
             return tuple(m.new_cache(num_pages, settings.page_size, settings.kv_dtype, host=host) for m in self._models)
 
-        self._caches, self._host = caches(settings.num_pages), None
+        self._caches = caches(settings.num_pages)
+        self._host: runner.Caches | None = None
         if settings.num_host_pages:
-            with jax.default_device(cpu := jax.local_devices(backend="cpu")[0]):
+            cpu = jax.local_devices(backend="cpu")[0]
+            with jax.default_device(cpu):
                 self._host = jax.device_put(caches(settings.num_host_pages, host=True), cpu)
-        self._rows = runner.Rows.zeros(largest.requests, settings.max_length)
         # Moving pages would commit the state to its device, and committed arguments compile again.
-        self._caches, self._rows = self._caches if model.mesh else model.beside(self._caches), model.beside(self._rows)
-        kept = {"prefix_caching": settings.prefix_caching, "num_host_pages": settings.num_host_pages}
-        self.pool = PagePool(settings.num_pages, settings.page_size, **kept)  # type: ignore[arg-type]
+        self._rows = model.beside(runner.Rows.zeros(largest.requests, settings.max_length))
+        if not model.mesh:  # sharded caches are committed already
+            self._caches = model.beside(self._caches)
+        self.pool = PagePool(
+            settings.num_pages,
+            settings.page_size,
+            prefix_caching=settings.prefix_caching,
+            num_host_pages=settings.num_host_pages,
+        )
         self._scheduler = Scheduler(self.pool, largest.requests, largest.tokens, widest_window(self._models))
 
     @property
@@ -90,7 +98,8 @@ class Engine:
         if max_new_tokens < 1:
             raise ValueError(f"must be allowed a new token, but max_new_tokens is {max_new_tokens}")
         check_prompt(config, prompt, max_new_tokens, min(config.max_length, self._settings.max_length))
-        self._scheduler.add(request := Request(list(prompt), len(prompt), max_new_tokens, seed % 2**31))
+        request = Request(list(prompt), len(prompt), max_new_tokens, seed % 2**31)
+        self._scheduler.add(request)
         return request
 
     def fork(self, request: Request, *, seed: int) -> Request:
@@ -107,9 +116,11 @@ class Engine:
 
     def compile(self, *, forks: bool = False, cascade: bool = False) -> None:
         """Compile everything now, by running it on nothing but padding."""
-        kinds = ["copy"] * forks + ["out", "in"] * bool(self._host)
-        self._move([Move(kind, []) for kind in kinds])  # type: ignore[arg-type]
-        self._set_row(len(self._rows.seed), [], 0, 0)
+        moves = [Move("copy", [])] if forks else []
+        if self._host:
+            moves += [Move("out", []), Move("in", [])]
+        self._move(moves)
+        self._set_row(self._num_rows, tokens=[], computed=0, seed=0)  # past the last row, so it writes nothing
         self._buckets.warm_up(lambda _, bucket: self._run([], bucket, None), None)
         if cascade:
             self._buckets.warm_up(lambda _, bucket: self._run([], bucket, []), None)
@@ -118,20 +129,23 @@ class Engine:
         """Whether enough of the prompts start alike for cascade attention, which takes more compiling."""
         length = self._cascade_pages * self._settings.page_size
         starts = collections.Counter(tuple(prompt[:length]) for prompt in prompts if length and len(prompt) > length)
-        return (
-            self._settings.prefix_caching and min(max(starts.values(), default=0), len(self._rows.seed)) >= _LEAST_GROUP
-        )
+        largest_group = min(max(starts.values(), default=0), self._num_rows)
+        return self._settings.prefix_caching and largest_group >= _LEAST_GROUP
 
     def step(self) -> bool:
         """Serve one step. False if no request is left."""
         work = self._scheduler.next_step(self._propose)
         self._move(self.pool.take_moves())
-        for request, lease, *_ in work:
+        for entry in work:
+            request = entry.request
             if not request.row_len:
-                self._set_row(request.row, request.tokens, lease.length, request.seed)
+                assert request.row is not None
+                self._set_row(request.row, request.tokens, entry.lease.length, request.seed)
                 request.row_len = len(request.tokens)
         if work:
-            bucket = self._buckets.fit(Bucket(sum(entry.num_tokens for entry in work), len(work), 0))
+            bucket = self._buckets.fit(
+                Bucket(tokens=sum(entry.num_tokens for entry in work), requests=len(work), pages=0)
+            )
             work, groups = self._group(work)
             for entry, (count, *tokens) in zip(work, self._run(work, bucket, groups), strict=False):
                 self._scheduler.advance(entry, tokens[:count], self._settings.stop_tokens)
@@ -142,6 +156,10 @@ class Engine:
             yield
 
     @property
+    def _num_rows(self) -> int:
+        return len(self._rows.seed)
+
+    @property
     def _cascade_pages(self) -> int:
         """How many pages must be shared; 0 if a model has a window, with which there is no cascade."""
         windowed = any(model.config.sliding_window for model in self._models)
@@ -149,54 +167,78 @@ class Engine:
 
     def _group(self, work: list[Work]) -> tuple[list[Work], list[int] | None]:
         """Put the requests that share a long prefix first. Also returns the size of each group, if there is one."""
-        pages, by_page = self._cascade_pages, collections.defaultdict(list)
+        pages = self._cascade_pages
+        by_page = collections.defaultdict(list)
         for entry in work:
             if 0 < pages * self._settings.page_size <= entry.lease.length:
                 by_page[entry.lease.pages[pages - 1]].append(entry)  # whoever shares a page shares all before it
         groups = [group for group in by_page.values() if len(group) >= _LEAST_GROUP]
+        if not groups:
+            return work, None
+        self.counts["cascade steps"] += 1
         grouped = {entry.request: entry for group in groups for entry in group}
-        self.counts["cascade steps"] += bool(groups)
-        return [*grouped.values(), *(entry for entry in work if entry.request not in grouped)], list(
-            map(len, groups)
-        ) or None
+        others = [entry for entry in work if entry.request not in grouped]
+        return [*grouped.values(), *others], [len(group) for group in groups]
 
     def _propose(self, request: Request, most: int) -> list[int]:
         count = min(most, self._settings.speculate)
-        # A draft model's tokens are filled in on the device.
-        return [0] * count if len(self._models) > 1 or not count else lookup_drafts(request.tokens, count)
+        if len(self._models) > 1:
+            return [0] * count  # a draft model's tokens are filled in on the device
+        return lookup_drafts(request.tokens, count) if count else []
 
     def _move(self, moves: list[Move]) -> None:
         self._caches, self._host = move_pages(self._caches, self._host, moves)
 
-    def _set_row(self, row: int | None, tokens: list[int], computed: int, seed: int) -> None:
-        padded = np.pad(np.array(tokens, np.int32), (0, self._settings.max_length - len(tokens)))
-        values: list[Any] = [padded, *np.array([len(tokens), computed, 0, seed], np.int32)]
-        self._rows = runner.set_row(self._rows, np.int32(row or 0), runner.Rows(*values))
+    def _set_row(self, row: int, tokens: list[int], computed: int, seed: int) -> None:
+        values = runner.Rows(
+            tokens=np.pad(np.array(tokens, np.int32), (0, self._settings.max_length - len(tokens))),
+            length=np.int32(len(tokens)),
+            computed=np.int32(computed),
+            last_sampled=np.int32(0),
+            seed=np.int32(seed),
+        )
+        self._rows = runner.set_row(self._rows, np.int32(row), values)
 
-    def _run(self, work: Sequence[Work], bucket: Bucket, groups: list[int] | None) -> Any:
-        settings, orders = self._settings, self._orders(work, bucket)
-        program = runner.Program(bucket.tokens, settings.temperature, settings.top_p, settings.backend)
+    def _run(self, work: Sequence[Work], bucket: Bucket, groups: list[int] | None) -> list[list[int]]:
+        settings = self._settings
+        orders = self._orders(work, bucket)
+        constants = runner.StepConstants(
+            num_tokens=bucket.tokens, temperature=settings.temperature, top_p=settings.top_p, backend=settings.backend
+        )
         if len(self._models) > 1:
-            any_size = dataclasses.replace(program, num_tokens=0)
-            cache, drafts = runner.propose(any_size, self._models[1], self._caches[1], self._rows, orders)
-            self._caches, orders = (self._caches[0], cache), orders._replace(drafts=drafts)
+            any_size = dataclasses.replace(constants, num_tokens=0)
+            target_cache, draft_cache = self._caches
+            draft_cache, drafts = runner.propose(any_size, self._models[1], draft_cache, self._rows, orders)
+            self._caches = target_cache, draft_cache
+            orders = orders._replace(drafts=drafts)
         if groups is not None:
-            sizes = np.pad(np.array(groups, np.int32), (1, max(bucket.requests // _LEAST_GROUP, 1) - len(groups)))
+            most_groups = max(bucket.requests // _LEAST_GROUP, 1)
+            sizes = np.pad(np.array(groups, np.int32), (1, most_groups - len(groups)))
             orders = orders._replace(groups=jnp.asarray(sizes.cumsum(dtype=np.int32)))
-        self._caches, self._rows, results = runner.step(program, self._models, self._caches, self._rows, orders)
+        self._caches, self._rows, results = runner.step(constants, self._models, self._caches, self._rows, orders)
         return results.tolist()
 
     def _orders(self, work: Sequence[Work], bucket: Bucket) -> runner.Orders:
         mapping = np.full(bucket.requests, -1, np.int32)
-        counts = np.zeros((2, bucket.requests + 1), np.int32)
+        num_tokens = np.zeros(bucket.requests + 1, np.int32)  # after a leading 0, so that their sums are offsets
+        num_logits = np.zeros(bucket.requests + 1, np.int32)
         table = np.zeros((bucket.requests, bucket.pages), np.int32)
-        drafts = np.zeros((len(self._rows.seed), self._settings.speculate), np.int32)
-        for b, (request, lease, num_tokens, proposed) in enumerate(work):
-            assert request.row is not None
-            mapping[b], counts[:, b + 1] = request.row, (num_tokens, len(proposed) + 1)
-            table[b, : len(lease.pages)], drafts[request.row, : len(proposed)] = lease.pages, proposed
-        arrays: list[Any] = [mapping, *counts.cumsum(axis=1, dtype=np.int32), table, drafts]
-        return runner.Orders(*arrays)
+        drafts = np.zeros((self._num_rows, self._settings.speculate), np.int32)
+        for b, entry in enumerate(work):
+            row = entry.request.row
+            assert row is not None
+            mapping[b] = row
+            num_tokens[b + 1] = entry.num_tokens
+            num_logits[b + 1] = len(entry.drafts) + 1
+            table[b, : len(entry.lease.pages)] = entry.lease.pages
+            drafts[row, : len(entry.drafts)] = entry.drafts
+        return runner.Orders(
+            idx_mapping=mapping,
+            query_start_loc=num_tokens.cumsum(dtype=np.int32),
+            cu_num_logits=num_logits.cumsum(dtype=np.int32),
+            block_table=table,
+            drafts=drafts,
+        )
 
 
 def widest_window(models: Sequence[Llama]) -> int | None:

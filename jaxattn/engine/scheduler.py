@@ -74,8 +74,13 @@ class Scheduler:
     def next_step(self, propose: Callable[[Request, int], list[int]]) -> list[Work]:
         """`propose(request, most)` gives drafts. The result is empty when no request is left."""
         step: list[Work] = []
-        budget, preempted = self._max_tokens, self.counts["preemptions"]
-        while budget and (len(step) < len(self._running) or preempted == self.counts["preemptions"] and self._admit()):  # noqa: RUF021
+        budget = self._max_tokens
+        earlier_preemptions = self.counts["preemptions"]
+        while budget:
+            if len(step) == len(self._running):  # all are served, so admit another, unless pages have just run out
+                short_of_pages = self.counts["preemptions"] > earlier_preemptions
+                if short_of_pages or not self._admit():
+                    break
             request = self._running[len(step)]
             lease = request.lease
             assert lease
@@ -87,7 +92,8 @@ class Scheduler:
             wanted = min(pending, allowed)
             while self.pool.room(lease) < wanted and self._running[-1] is not request:
                 self._preempt(self._running[-1])
-            if not (count := min(wanted + len(drafts), self.pool.room(lease))):
+            count = min(wanted + len(drafts), self.pool.room(lease))
+            if not count:
                 self._preempt(request)
                 break
             self.pool.reserve(lease, count)
@@ -97,11 +103,11 @@ class Scheduler:
 
     def advance(self, work: Work, sampled: Sequence[int], stop_tokens: Collection[int]) -> None:
         """Record a step's result: no token in the middle of a prompt, else one more than the accepted drafts."""
-        request, lease, reason = work.request, work.lease, None
+        request, lease = work.request, work.lease
+        reason = None
         for token in sampled:
-            request.tokens += [token] * (token >= 0)
-            reason = "not finite" if token < 0 else "stop" if token in stop_tokens else None
-            if reason := reason or (None if request.remaining else "length"):
+            reason = _take_token(request, token, stop_tokens)
+            if reason:
                 break
         self.counts.update(drafted=len(work.drafts), accepted=max(len(sampled) - 1, 0))
         if reason != "not finite":
@@ -119,7 +125,9 @@ class Scheduler:
         request = self._waiting[0]
         if request.lease:
             held = sum(page >= 0 for page in request.lease.pages)
-            if self._running and self.pool.num_free <= held or not self.pool.swap_in(request.lease):  # noqa: RUF021
+            if self._running and self.pool.num_free <= held:
+                return False
+            if not self.pool.swap_in(request.lease):
                 return False
         else:
             lease = self.pool.open(request.tokens)
@@ -152,7 +160,17 @@ class Scheduler:
             self.pool.close(request.lease)
             request.lease = None
         self._waiting.appendleft(request)
-        self.counts.update(preemptions=1, swaps=swapped)
+        self.counts.update(preemptions=1, swaps=int(swapped))
+
+
+def _take_token(request: Request, token: int, stop_tokens: Collection[int]) -> str | None:
+    """Add a sampled token to a request. Returns the reason, if that ends it."""
+    if token < 0:  # what sampling gives for logits that are not finite
+        return "not finite"
+    request.tokens.append(token)
+    if token in stop_tokens:
+        return "stop"
+    return None if request.remaining else "length"
 
 
 def least_pages(length: int, page_size: int, sliding_window: int | None) -> int:

@@ -62,13 +62,8 @@ class Checkpoint:
 
     def tensors(self) -> Callable[[str, tuple[int, ...]], np.ndarray]:
         """A function that reads one tensor by name, and checks its shape."""
-        single = self.find("model.safetensors")
-        index = {} if single else self.json("model.safetensors.index.json", optional=True)
-        paths = [single] if single else [self.require(file) for file in sorted({*index.get("weight_map", {}).values()})]
-        if not paths:
-            raise ValueError(f"model {self.name!r} has no weights in the safetensors format")
         files: dict[str, Any] = {}
-        for path in paths:
+        for path in self._weight_files():
             try:
                 file = safe_open(path, framework="numpy")
             except SafetensorError as error:
@@ -84,3 +79,11 @@ class Checkpoint:
             return tensor
 
         return read
+
+    def _weight_files(self) -> list[Path]:
+        if single := self.find("model.safetensors"):
+            return [single]
+        file_of_tensor = self.json("model.safetensors.index.json", optional=True).get("weight_map")
+        if not file_of_tensor:
+            raise ValueError(f"model {self.name!r} has no weights in the safetensors format")
+        return [self.require(file) for file in sorted(set(file_of_tensor.values()))]

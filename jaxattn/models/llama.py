@@ -86,7 +86,8 @@ class Llama:
 
         `groups` are those of `cascade_attention`.
         """
-        config, num_tokens, shards = self.config, len(tokens), self.mesh.size if self.mesh else 1
+        config, num_tokens = self.config, len(tokens)
+        shards = self.mesh.size if self.mesh else 1
         attention = paged_attention if groups is None else functools.partial(cascade_attention, group_start_loc=groups)
         slots = batch.slots(num_tokens, cache.page_size)
         angles = batch.positions(num_tokens)[:, None, None] * np.array(config.rope_frequencies, np.float32)
@@ -122,10 +123,13 @@ class Llama:
 
             def scan_block(carry: tuple[jax.Array, KVCache, Any], layer: Layer) -> tuple[Any, None]:
                 x, cache, index = carry
-                return (*block(x, cache, layer, index), index + 1), None
+                x, cache = block(x, cache, layer, index)
+                return (x, cache, index + 1), None
 
             (x, cache, _), _ = lax.scan(scan_block, (x, cache, jnp.int32(0)), self.layers)
-        last = self._norm(x[jnp.maximum(batch.query_start_loc[1:] - 1, 0) if rows is None else rows], self.final_norm)
+        if rows is None:
+            rows = jnp.maximum(batch.query_start_loc[1:] - 1, 0)
+        last = self._norm(x[rows], self.final_norm)
         return cache, _matmul("th,vh->tv", last, self.embedding if self.head is None else self.head)
 
     def _norm(self, x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -151,8 +155,9 @@ def _load_layer(config: Config, tensor: Callable[..., Any], prefix: str) -> Laye
         "attention_norm": tensor(f"{prefix}.input_layernorm.weight", hidden),
         "mlp_norm": tensor(f"{prefix}.post_attention_layernorm.weight", hidden),
     }
-    for name in ("q_norm", "k_norm") if config.qk_norm else ():
-        layer[name] = tensor(f"{prefix}.self_attn.{name}.weight", config.head_dim)
+    if config.qk_norm:
+        layer["q_norm"] = tensor(f"{prefix}.self_attn.q_norm.weight", config.head_dim)
+        layer["k_norm"] = tensor(f"{prefix}.self_attn.k_norm.weight", config.head_dim)
     for name, module, inputs, parts in (
         ("qkv", "self_attn", hidden, {"q": queries, "k": keys, "v": keys}),
         ("o", "self_attn", queries, {"o": hidden}),

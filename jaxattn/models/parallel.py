@@ -26,7 +26,8 @@ def make_mesh(count: int) -> Mesh:
 
 def check_divisible(config: Config, count: int) -> None:
     heads, kv_heads, inner = config.num_heads, config.num_kv_heads, config.intermediate_size
-    if heads % count or inner % count or kv_heads % count and count % kv_heads:  # noqa: RUF021
+    kv_heads_fit = kv_heads % count == 0 or count % kv_heads == 0  # divided, or repeated
+    if heads % count or inner % count or not kv_heads_fit:
         sizes = f"{heads} heads, {kv_heads} KV heads and an MLP of {inner}"
         raise ValueError(f"a model with {sizes} cannot be divided among {count} devices")
 
@@ -36,21 +37,32 @@ def shard(model: Llama, mesh: Mesh) -> Llama:
     config, count = model.config, mesh.size
     check_divisible(config, count)
     kv_heads = max(config.num_kv_heads, count)
-    q, k = np.split(
-        np.arange((config.num_heads + config.num_kv_heads) * config.head_dim), [config.num_heads * config.head_dim]
-    )
-    keys = np.repeat(k.reshape(config.num_kv_heads, -1), kv_heads // config.num_kv_heads, axis=0)
-    parts = {"qkv": [q, keys, keys + k.size], "gate_up": np.split(np.arange(2 * config.intermediate_size), 2)}
-    order = {name: np.hstack([part.reshape(count, -1) for part in each]).ravel() for name, each in parts.items()}
+    order = _column_orders(config, kv_heads, count)
 
     def place(name: str, weight: jax.Array) -> jax.Array:
-        if (columns := order.get(name.removesuffix("_bias"))) is not None:
-            return jax.device_put(
-                np.asarray(weight)[..., columns], NamedSharding(mesh, P(*[None] * (weight.ndim - 1), _AXIS))
-            )
+        projection = name.removesuffix("_bias")
+        if projection in order:
+            by_columns = P(_AXIS) if name.endswith("_bias") else P(None, _AXIS)
+            return jax.device_put(np.asarray(weight)[..., order[projection]], NamedSharding(mesh, by_columns))
         return jax.device_put(weight, NamedSharding(mesh, P(_AXIS) if name in ("o", "down") else P()))
 
     assert isinstance(model.layers, list)
     layers: list[Layer] = [{name: place(name, weight) for name, weight in layer.items()} for layer in model.layers]
     rest = dataclasses.replace(model, layers=[], config=dataclasses.replace(config, num_kv_heads=kv_heads), mesh=mesh)
     return dataclasses.replace(rest.beside(rest), layers=layers)
+
+
+def _column_orders(config: Config, kv_heads: int, count: int) -> dict[str, np.ndarray]:
+    """For each joined projection, an order of its columns that gives each device its share of every part."""
+    q_width, k_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    q = np.arange(q_width)
+    k_by_head = q_width + np.arange(k_width).reshape(config.num_kv_heads, config.head_dim)
+    k = np.repeat(k_by_head, kv_heads // config.num_kv_heads, axis=0)
+    v = k + k_width
+    gate = np.arange(config.intermediate_size)
+    up = gate + config.intermediate_size
+
+    def by_device(*parts: np.ndarray) -> np.ndarray:
+        return np.hstack([part.reshape(count, -1) for part in parts]).ravel()
+
+    return {"qkv": by_device(q, k, v), "gate_up": by_device(gate, up)}

@@ -100,7 +100,8 @@ def test_on_an_h100_a_step_copies_no_cache_plans_once_and_is_captured(tmp_path, 
     shapes = (requests,), (requests + 1,), (requests + 1,), (requests, 32), (requests, 0)
     orders = runner.Orders(*(np.zeros(shape, np.int32) for shape in shapes))
     arguments = (model.scanned() if scanned else model,), (cache,), runner.Rows.zeros(requests, 512), orders
-    step = functools.partial(runner.step, runner.Program(tokens, 0.0, 1.0, "auto"))
+    constants = runner.StepConstants(num_tokens=tokens, temperature=0.0, top_p=1.0, backend="auto")
+    step = functools.partial(runner.step, constants)
     compile_step = functools.partial(offline.report, step, donate_argnums=1)
     report = compile_step(*arguments)
 
