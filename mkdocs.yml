@@ -30,7 +30,7 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
-            filters: public
+            filters: ["!^_", "^__call__$", "!^tree_(un)?flatten"]
             heading_level: 3
             inherited_members: true
             members_order: source
