@@ -5,7 +5,6 @@ import itertools
 
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jaxattn as ja
 from tests import reference
@@ -15,10 +14,19 @@ F32, BF16, F16, E4M3, E5M2 = map(
 )
 LAYOUTS = list(itertools.product(("NHD", "HND"), (0, 1, None)))
 TOLERANCE = {F32: 1e-5, BF16: 1e-2, F16: 2e-3}
+MOSAIC_HEAD_SIZES = (64, 128, 256)
 
 
 def is_mosaic(backend):
     return backend.startswith("mosaic")
+
+
+def within_limits(backend, dtype=BF16, kv_dtype=None, dim=128, page=16):
+    """Whether the manual says that the backend takes such a `Case`. `test_declines.py` holds each backend to this."""
+    if not is_mosaic(backend):
+        return True
+    wide_dtypes = {dtype, kv_dtype or dtype} - {E4M3, E5M2}
+    return wide_dtypes in ({BF16}, {F16}, set()) and dim in MOSAIC_HEAD_SIZES and page % 8 == 0
 
 
 def least_dim(backend, dim):
@@ -146,16 +154,6 @@ class Case:
         assert_close(out, want_out, max(TOLERANCE[out.dtype], TOLERANCE.get(self.dtype, 0)))
         np.testing.assert_allclose(lse, want_lse, rtol=1e-5, atol=1e-5)  # scores are float32 whatever the dtypes
 
-    def suits(self, backend):
-        """Mosaic's limits, as the manual gives them."""
-        products = {self.dtype, self.kv_dtype} - {E4M3, E5M2}
-        within = products in ({BF16}, {F16}, set()) and self.dim in (64, 128, 256) and self.page % 8 == 0
-        return within or not is_mosaic(backend)
-
     def check(self, backend, **options):
-        """The backend gives the right answer, or says where to go if the case is beyond its limits."""
-        if not self.suits(backend):
-            with pytest.raises(NotImplementedError, match='; use "triton'):
-                self.paged(backend, **options)
-            return
+        """The backend computes the right answer. One that declines the case fails."""
         self.verify(self.paged(backend, **options), **options)

@@ -29,6 +29,9 @@ def pytest_configure(config):
     os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=8 {os.environ.get('XLA_FLAGS', '')}"
     for name in "JAXATTN_BACKEND", "JAXATTN_CHECK":
         os.environ.pop(name, None)
+    config.addinivalue_line(
+        "markers", "within_limits(*names): deselected where these parameters are beyond the backend's documented limits"
+    )
 
 
 def pytest_generate_tests(metafunc):
@@ -36,6 +39,23 @@ def pytest_generate_tests(metafunc):
         marks = {"mosaic-interpret": pytest.mark.mosaic, **dict.fromkeys(GPU_BACKENDS, pytest.mark.on_gpu)}
         names = chosen_backends(metafunc.config)
         metafunc.parametrize("backend", [pytest.param(name, marks=marks.get(name, ())) for name in names])
+
+
+def pytest_collection_modifyitems(config, items):
+    """A call that a backend declines is neither a pass nor a skip for it. `test_declines.py` tests the declining."""
+    beyond = [item for item in items if is_beyond_limits(item)]
+    config.hook.pytest_deselected(items=beyond)
+    items[:] = [item for item in items if item not in beyond]
+
+
+def is_beyond_limits(item):
+    marker = item.get_closest_marker("within_limits")
+    if marker is None:
+        return False
+    from tests.cases import within_limits
+
+    parameters = item.callspec.params
+    return not within_limits(parameters["backend"], **{name: parameters[name] for name in marker.args})
 
 
 def chosen_backends(config):

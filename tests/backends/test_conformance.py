@@ -1,4 +1,8 @@
-"""What every backend must compute. `--backends triton,mosaic` runs it on a GPU."""
+"""What every backend must compute. `--backends triton,mosaic` runs it on a GPU.
+
+A test here passes only on the right answer. Parameters beyond a backend's limits are deselected by the `within_limits`
+marker, and `test_declines.py` tests that the backend declines just those.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +21,7 @@ from tests.cases import (
     F16,
     F32,
     LAYOUTS,
+    MOSAIC_HEAD_SIZES,
     Case,
     arrange,
     assert_close,
@@ -61,7 +66,7 @@ def random_calls(draw, mosaic):
         draw(st.lists(st.tuples(st.sampled_from([1, 1, 2, 5, 33, 0]), st.integers(0, 400)), min_size=1, max_size=5)),
         heads=kv_heads * group,
         kv_heads=kv_heads,
-        dim=draw(st.sampled_from([64, 128, 256])) if mosaic else 8 * draw(st.integers(2, 10)),
+        dim=draw(st.sampled_from(MOSAIC_HEAD_SIZES)) if mosaic else 8 * draw(st.integers(2, 10)),
         page=draw(st.sampled_from([8, 16, 24, 64, 200] if mosaic else [1, 3, 8, 16, 64, 200])),
         dtype=dtype,
         kv_dtype=draw(st.sampled_from([dtype, dtype, E4M3, E5M2])),
@@ -124,6 +129,7 @@ def test_any_scale(backend, scale):
     Case(MIXED, dtype=finest(backend), **small(backend)).check(backend, scale=scale)
 
 
+@pytest.mark.within_limits("dtype", "kv_dtype")
 @pytest.mark.parametrize(
     ("dtype", "kv_dtype"),
     [
@@ -136,6 +142,7 @@ def test_any_scale(backend, scale):
         (F32, E4M3),
         (E4M3, E4M3),
         (E4M3, BF16),
+        (E4M3, F16),
     ],
     ids=str,
 )
@@ -143,7 +150,8 @@ def test_dtypes(backend, dtype, kv_dtype):
     Case([(1, 300), (20, 40)], dtype=dtype, kv_dtype=kv_dtype, **small(backend)).check(backend, q_scale=0.5)
 
 
-@pytest.mark.parametrize(("dtype", "out_dtype"), [(F32, F16), (F16, BF16), (F16, F32)], ids=str)
+@pytest.mark.within_limits("dtype")
+@pytest.mark.parametrize(("dtype", "out_dtype"), [(F32, F16), (BF16, F16), (F16, BF16), (F16, F32)], ids=str)
 def test_out_dtype(backend, dtype, out_dtype):
     Case([(1, 300), (20, 40)], dtype=dtype, **small(backend)).check(backend, out_dtype=out_dtype)
 
@@ -160,9 +168,11 @@ def test_stacked_layers_in_each_layout(backend, layout, kv_axis):
     Case([(1, 150), (3, 19)], layout=layout, kv_axis=kv_axis, num_layers=3, layer=1, **small(backend)).check(backend)
 
 
-@pytest.mark.parametrize("page", [1, 5, 8, 48, 131, 512])
+@pytest.mark.within_limits("page")
+@pytest.mark.parametrize("page", [1, 5, 8, 40, 48, 131, 136, 512])
 def test_page_size(backend, page):
-    Case([(1, 700), (2, 131)], page=page, layout="HND", **small(backend)).check(backend)
+    """Pages of 5 and 131 straddle the tiles of keys, and so do 40 and 136, which Mosaic takes."""
+    Case([(1, 700), (2, 131), (2, page)], page=page, layout="HND", **small(backend)).check(backend)
 
 
 def test_scan_over_layers_with_a_scale_each(backend):
@@ -295,11 +305,10 @@ def test_a_prefill_in_a_batch_shaped_like_decode(backend):
     Case([(1, 30), (19, 200), *[(0, 0)] * 20], **small(backend)).check(backend)
 
 
-@pytest.mark.parametrize("dim", [64, 72, 80, 96, 112, 192, 256])
+@pytest.mark.within_limits("dim")
+@pytest.mark.parametrize("dim", [64, 72, 80, 96, 112, 128, 192, 256])
 def test_head_size_beside_a_head_of_nan(backend, dim):
     case = Case([(1, 140), (9, 30)], dim=dim)
-    if not case.suits(backend):
-        return case.check(backend)
     case.pool[..., 1, :] = np.nan
     out, _ = case.paged(backend)
     assert_close(out[:, :4], case.expected()[0][:, :4], 1e-2)
