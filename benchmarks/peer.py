@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks import flashinfer_kernels
 from benchmarks.sass_loops import CLASSES, Counts, classify, loops
 from jaxattn import offline
-from jaxattn.attention.calls import paged_problem
+from jaxattn.attention.problems import paged_problem
 from jaxattn.backends.mosaic.backend import MosaicBackend
 from jaxattn.backends.triton.backend import TritonBackend
 from jaxattn.offline.devices import card

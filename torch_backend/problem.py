@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from jaxattn.cache.batch import check_offsets
+from jaxattn.core.metadata import check_offsets
 from jaxattn.core.pool import Pool
 from jaxattn.torch_common import arguments, dtypes, pages, values
 from jaxattn.torch_common.arguments import Options, Storage

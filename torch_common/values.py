@@ -5,14 +5,14 @@ from collections.abc import Collection
 
 import torch
 
-from jaxattn.core import checks
+from jaxattn.core import rules
 
 
 def int32(name: str, indices: torch.Tensor) -> torch.Tensor:
     """An int64 tensor is read on the host, which on a GPU waits for its stream."""
     if indices.dtype == torch.int64 and indices.numel():
         for extreme in torch.stack(torch.aminmax(indices)).tolist():
-            if not checks.INT32_MIN <= extreme <= checks.INT32_MAX:
+            if not rules.INT32_MIN <= extreme <= rules.INT32_MAX:
                 raise ValueError(f"{name} holds {extreme}, which does not fit in int32")
     return indices if indices.dtype == torch.int32 else indices.int()
 

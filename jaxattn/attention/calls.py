@@ -1,23 +1,59 @@
-"""The public attention calls: check the arguments, choose a backend, run it."""
+"""Paged and unpaged attention: their signatures and documentation."""
 
-import functools
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxattn.attention.tree import with_tree
+from jaxattn.attention.problems import paged_problem, varlen_problem
 from jaxattn.backends import dispatch
-from jaxattn.backends.problem import Lengths, Problem
-from jaxattn.cache.batch import Batch, check_offsets
-from jaxattn.cache.kv_cache import KVCache
-from jaxattn.core import checks, placement
+from jaxattn.backends.registry import BackendName
+from jaxattn.cache import Batch, KVCache
+from jaxattn.core import checks
 from jaxattn.core.checks import Floats, Indices
-from jaxattn.core.options import QUERY_DTYPES, WindowArgument, parse_options
-from jaxattn.core.pool import CACHE_DTYPES, Pool
+from jaxattn.core.options import OPTIONS, VARLEN_OPTIONS, pick
+from jaxattn.core.rules import Window
 
 
+class _CommonKeywords(TypedDict, total=False):
+    """For type checkers: the keywords of the overloads, which tell the result's type from `return_lse`."""
+
+    causal: bool
+    scale: Floats | None
+    sliding_window: int | None
+    window: Window | None
+    soft_cap: float | None
+    alibi_slopes: Floats | None
+    sinks: Floats | None
+    q_scale: Floats | None
+    out_dtype: DTypeLike | None
+    batch_invariant: bool
+    backend: BackendName
+
+
+class PagedKeywords(_CommonKeywords, total=False):
+    tree_mask: ArrayLike | None
+    tree_positions: Indices | None
+    layer: ArrayLike | None
+
+
+class VarlenKeywords(_CommonKeywords, total=False):
+    k_scale: Floats
+    v_scale: Floats
+
+
+@overload
+def paged_attention(
+    q: ArrayLike, cache: KVCache, batch: Batch, *, return_lse: Literal[False] = False, **options: Unpack[PagedKeywords]
+) -> jax.Array: ...
+@overload
+def paged_attention(
+    q: ArrayLike, cache: KVCache, batch: Batch, *, return_lse: Literal[True], **options: Unpack[PagedKeywords]
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def paged_attention(
+    q: ArrayLike, cache: KVCache, batch: Batch, *, return_lse: bool, **options: Unpack[PagedKeywords]
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
 def paged_attention(
     q: ArrayLike,
     cache: KVCache,
@@ -26,7 +62,7 @@ def paged_attention(
     causal: bool = True,
     scale: Floats | None = None,
     sliding_window: int | None = None,
-    window: WindowArgument | None = None,
+    window: Window | None = None,
     soft_cap: float | None = None,
     alibi_slopes: Floats | None = None,
     sinks: Floats | None = None,
@@ -37,8 +73,8 @@ def paged_attention(
     out_dtype: DTypeLike | None = None,
     return_lse: bool = False,
     batch_invariant: bool = False,
-    backend: str = "auto",
-) -> Any:
+    backend: BackendName = "auto",
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Attend from each request's new tokens to its keys in `cache`: prefill, decode, or any mix of them.
 
     Write the new tokens' keys and values first. A request's last query row is at the position of its last key.
@@ -66,33 +102,59 @@ def paged_attention(
 
     Returns:
         `out` of shape `[T, Hq, D]`, or `(out, lse)`. Padding rows and rows that see no key are 0.
+
+    Examples:
+        A request decodes its third token. Its query is zero, so it takes the mean of the three values.
+
+        >>> import jax.numpy as jnp
+        >>> kv = jnp.arange(3.0)[:, None, None] * jnp.ones((3, 1, 16))
+        >>> cache = KVCache.zeros(4, 8, 1, 16, dtype=jnp.float32).write(kv, kv, slots=[16, 17, 18])
+        >>> batch = Batch.from_lengths(query_lens=[1], seq_lens=[3], block_table=[[2]])
+        >>> float(paged_attention(jnp.zeros((1, 4, 16)), cache, batch)[0, 0, 0])
+        1.0
     """
-    problem = paged_problem(
-        q,
-        cache,
-        batch,
-        layer=layer,
-        tree_mask=tree_mask,
-        tree_positions=tree_positions,
-        causal=causal,
-        scale=scale,
-        sliding_window=sliding_window,
-        window=window,
-        soft_cap=soft_cap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        q_scale=q_scale,
-        out_dtype=out_dtype,
-        return_lse=return_lse,
-        batch_invariant=batch_invariant,
-    )
+    given = pick(locals(), OPTIONS)
+    problem = paged_problem(q, cache, batch, layer=layer, **given)
     if checks.checking():
-        batch._check(cache.num_pages, cache.page_size, problem.lengths.num_tokens, problem.options.window.left)
+        batch._check(cache, problem.lengths.num_tokens, problem.mask.left)
     if checks.checking() or not checks.is_traced(batch):
         batch._check_shards(cache, problem.lengths.num_tokens)
     return dispatch.attend(backend, problem)
 
 
+@overload
+def varlen_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    query_start_loc: Indices,
+    key_start_loc: Indices,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[VarlenKeywords],
+) -> jax.Array: ...
+@overload
+def varlen_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    query_start_loc: Indices,
+    key_start_loc: Indices,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[VarlenKeywords],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def varlen_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    query_start_loc: Indices,
+    key_start_loc: Indices,
+    *,
+    return_lse: bool,
+    **options: Unpack[VarlenKeywords],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
 def varlen_attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -103,7 +165,7 @@ def varlen_attention(
     causal: bool = True,
     scale: Floats | None = None,
     sliding_window: int | None = None,
-    window: WindowArgument | None = None,
+    window: Window | None = None,
     soft_cap: float | None = None,
     alibi_slopes: Floats | None = None,
     sinks: Floats | None = None,
@@ -113,81 +175,40 @@ def varlen_attention(
     out_dtype: DTypeLike | None = None,
     return_lse: bool = False,
     batch_invariant: bool = False,
-    backend: str = "auto",
-) -> Any:
-    """`paged_attention` without a cache, on keys and values of shape `[total_keys, Hkv, D]`.
+    backend: BackendName = "auto",
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """`paged_attention` without a cache. The arguments that are not listed here mean what they do there.
 
-    Request `b` owns rows `key_start_loc[b]` up to `key_start_loc[b + 1]` of `k` and `v`, which may be fp8.
-    `k_scale` and `v_scale` multiply them.
+    Args:
+        q: `[T, Hq, D]`.
+        k: `[total_keys, Hkv, D]`, in any dtype that a cache can have, fp8 included.
+        v: The values, with the shape and dtype of `k`.
+        query_start_loc: `[B + 1]`. Request `b` owns the rows of `q` from entry `b` up to entry `b + 1`.
+        key_start_loc: `[B + 1]`. The same for the rows of `k` and `v`.
+        k_scale: One number, which multiplies `k`.
+        v_scale: One number, which multiplies `v`.
+
+    Returns:
+        `out` of shape `[T, Hq, D]`, or `(out, lse)`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> q, kv = jnp.ones((5, 4, 16)), jnp.ones((5, 2, 16))
+        >>> varlen_attention(q, kv, kv, [0, 3, 5], [0, 3, 5]).shape
+        (5, 4, 16)
     """
-    k, v = (checks.tensor(name, x, "total_keys, Hkv, D", CACHE_DTYPES) for name, x in (("k", k), ("v", v)))
-    if (k.shape, k.dtype) != (v.shape, v.dtype):
-        raise ValueError(f"k and v must have one shape and dtype, got {k.dtype}{k.shape} and {v.dtype}{v.shape}")
-    starts = checks.indices("query_start_loc", query_start_loc, 1)
-    key_starts = checks.indices("key_start_loc", key_start_loc, 1)
-    if starts.shape != key_starts.shape or not starts.size:
-        raise ValueError(
-            f"query_start_loc and key_start_loc must both have shape [B + 1], got {starts.shape} and {key_starts.shape}"
-        )
-    # Unpaged keys are a pool of one-token pages.
-    data = [(x.view(np.uint8) if x.itemsize == 1 else x)[:, None] for x in placement.replicated((k, v))]
-    pages = KVCache.wrap(data, dtype=k.dtype, k_scale=k_scale, v_scale=v_scale)._layer(None)
-    q = _parse_queries(q, pages.pool)
-    options = parse_options(
-        q,
-        len(starts) - 1,
-        pages.pool.num_kv_heads,
-        causal=causal,
-        scale=scale,
-        sliding_window=sliding_window,
-        window=window,
-        soft_cap=soft_cap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        q_scale=q_scale,
-        out_dtype=out_dtype,
-        return_lse=return_lse,
-        batch_invariant=batch_invariant,
-    )
-    if checks.checking():
-        checks.on_host(functools.partial(check_offsets, "query_start_loc", limit=len(q)), starts)
-        checks.on_host(functools.partial(check_offsets, "key_start_loc", limit=len(k)), key_starts)
-    lengths = Lengths(starts, None, key_starts, num_tokens=len(q), max_keys=len(k))
-    return dispatch.attend(backend, Problem(q, pages, None, lengths, options))
+    given = pick(locals(), VARLEN_OPTIONS)
+    problem = varlen_problem(q, k, v, query_start_loc, key_start_loc, k_scale=k_scale, v_scale=v_scale, **given)
+    return dispatch.attend(backend, problem)
 
 
-def explain(q: ArrayLike, cache: KVCache, batch: Batch, *, backend: str = "auto", **options: Any) -> str:
-    """Say which backend `paged_attention` would run with these arguments, and why each other would not."""
+def explain(q: ArrayLike, cache: KVCache, batch: Batch, *, backend: BackendName = "auto", **options: Any) -> str:
+    """Say which backend `paged_attention` would run with these arguments, and why each other would not.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> cache, batch = KVCache.zeros(4, 8, 1, 16), Batch.from_lengths([1], [3], [[2]])
+        >>> explain(jnp.zeros((1, 4, 16)), cache, batch, backend="xla").splitlines()[0]
+        'backend: xla (named by backend)'
+    """
     return dispatch.explain(backend, paged_problem(q, cache, batch, **options))
-
-
-def paged_problem(
-    q: ArrayLike,
-    cache: KVCache,
-    batch: Batch,
-    *,
-    layer: ArrayLike | None = None,
-    tree_mask: ArrayLike | None = None,
-    tree_positions: Indices | None = None,
-    **options: Any,
-) -> Problem:
-    checks.instance("cache", cache, KVCache, see="KVCache.wrap")
-    checks.instance("batch", batch, Batch)
-    pages = cache._layer(layer)
-    q = _parse_queries(q, pages.pool)
-    max_keys = min(batch.max_pages * pages.pool.page_size, checks.INT32_MAX)
-    lengths = Lengths(batch.query_start_loc, batch.seq_lens, None, num_tokens=q.shape[0], max_keys=max_keys)
-    parsed = parse_options(q, batch.num_requests, cache.num_kv_heads, **options)
-    return with_tree(Problem(q, pages, batch.block_table, lengths, parsed), tree_mask, tree_positions)
-
-
-def _parse_queries(given: ArrayLike, pool: Pool) -> jax.Array:
-    q = checks.tensor("q", given, "T, Hq, D", QUERY_DTYPES)
-    tokens, heads, head_dim = q.shape
-    if head_dim != pool.head_dim:
-        raise ValueError(f"q must have the keys' head_dim of {pool.head_dim}, got shape {q.shape}")
-    if not heads or heads % pool.num_kv_heads:
-        raise ValueError(f"q's number of heads must be a multiple of the {pool.num_kv_heads} KV heads, got {heads}")
-    if tokens * heads >= 2**30:
-        raise ValueError(f"q must have fewer than 2**30 tokens times heads, got shape {q.shape}; split the batch")
-    return q

@@ -1,35 +1,78 @@
 """Attention for groups of requests that begin with the same pages, which are then read once for each group."""
 
 import functools
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxattn.attention.calls import paged_attention, paged_problem
-from jaxattn.attention.merge import merge_states
-from jaxattn.cache.batch import Batch, check_offsets
+from jaxattn.attention.calls import PagedKeywords, paged_attention
+from jaxattn.attention.problems import paged_problem
+from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
-from jaxattn.core import checks, placement
+from jaxattn.core import checks, placement, rules, states
 from jaxattn.core.checks import Indices
 from jaxattn.core.hoist import hoisted
+from jaxattn.core.metadata import check_offsets
 from jaxattn.core.ragged import owners, running_maximum
 
 
+@overload
+def cascade_attention(
+    q: ArrayLike,
+    cache: KVCache,
+    batch: Batch,
+    group_start_loc: Indices,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[PagedKeywords],
+) -> jax.Array: ...
+@overload
+def cascade_attention(
+    q: ArrayLike,
+    cache: KVCache,
+    batch: Batch,
+    group_start_loc: Indices,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[PagedKeywords],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def cascade_attention(
+    q: ArrayLike,
+    cache: KVCache,
+    batch: Batch,
+    group_start_loc: Indices,
+    *,
+    return_lse: bool,
+    **options: Unpack[PagedKeywords],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
 def cascade_attention(q: ArrayLike, cache: KVCache, batch: Batch, group_start_loc: Indices, **options: Any) -> Any:
     """The result of `paged_attention(q, cache, batch, **options)`, with less reading where prefixes are shared.
 
-    Group `g` is the requests from `group_start_loc[g]` up to `group_start_loc[g + 1]`. Other requests are in no group.
     A group's prefix is found on the device: the leading pages that all its requests have in common, and that none of
     them is still writing. So a poor grouping costs time, but never changes the result.
 
-    Windows, ALiBi, a `q_scale` for each request and `batch_invariant` are refused.
+    Args:
+        q: `[T, Hq, D]`.
+        cache: The keys and values.
+        batch: Every request whole, with the shared pages in its table.
+        group_start_loc: `[G + 1]`. Group `g` is the requests from entry `g` up to entry `g + 1`. Any other request is
+            in no group.
+        **options: Those of `paged_attention`. Windows, ALiBi, a `q_scale` for each request and `batch_invariant` are
+            refused.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> cache, batch = KVCache.zeros(4, 8, 1, 16), Batch.from_lengths([1, 1], [10, 12], [[0, 1], [0, 2]])
+        >>> cascade_attention(jnp.ones((2, 4, 16)), cache, batch, group_start_loc=[0, 2]).shape
+        (2, 4, 16)
     """
     whole = paged_problem(q, cache, batch, **{name: x for name, x in options.items() if name != "backend"})
     parsed, sharding = whole.options, cache.sharding
     for name, used in {
-        "a window": parsed.window.left is not None,
+        "a window": whole.mask.left is not None,
         "alibi_slopes": parsed.alibi_slopes is not None,
         "a q_scale for each request": parsed.q_scale is not None and parsed.q_scale.ndim,
         "batch_invariant": parsed.batch_invariant,
@@ -49,8 +92,9 @@ def cascade_attention(q: ArrayLike, cache: KVCache, batch: Batch, group_start_lo
     # Without a window or ALiBi, positions within a tree change nothing. A sink belongs to the suffix alone.
     options = options | {"out_dtype": jnp.float32, "return_lse": True, "tree_positions": None}
     unmasked: dict[str, Any] = options | {"causal": False, "window": None, "sinks": None, "tree_mask": None}
-    states = paged_attention(q, cache, prefixes, **unmasked), paged_attention(q, cache, suffixes, **options)
-    out, lse = merge_states(*states[0], *states[1])
+    prefix_out, prefix_lse = paged_attention(q, cache, prefixes, **unmasked)
+    suffix_out, suffix_lse = paged_attention(q, cache, suffixes, **options)
+    out, lse = states.merge(prefix_out, prefix_lse, suffix_out, suffix_lse)
     return (out.astype(parsed.out_dtype), lse) if parsed.return_lse else out.astype(parsed.out_dtype)
 
 
@@ -59,7 +103,7 @@ def cascade_attention(q: ArrayLike, cache: KVCache, batch: Batch, group_start_lo
 def _split(batch: Batch, groups: jax.Array, page_size: int) -> tuple[Batch, Batch]:
     """A batch whose requests are the groups, on their prefixes; and the given requests, on what is left."""
     starts, lengths, table, groups = jax.tree.leaves(placement.replicated((batch, groups)))
-    lengths = jnp.clip(lengths, 0, min(table.shape[1] * page_size, checks.INT32_MAX))
+    lengths = jnp.clip(lengths, 0, min(table.shape[1] * page_size, rules.INT32_MAX))
     request, column = jnp.arange(len(table), dtype=jnp.int32), jnp.arange(table.shape[1], dtype=jnp.int32)
     groups, counts = running_maximum(jnp.clip(groups, 0, len(table))), jnp.diff(starts)
     member = (request >= groups[:-1, None]) & (request < groups[1:, None]) & (counts > 0)  # [G, B]

@@ -2,85 +2,80 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.backends.problem import Lengths, Problem, Tree
+from jaxattn.backends.problem import Lengths
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
-from jaxattn.core import checks, placement
+from jaxattn.core import checks, placement, rules
 from jaxattn.core.checks import Indices
 from jaxattn.core.hoist import hoisted
-from jaxattn.core.options import Window
+from jaxattn.core.masks import Mask, TreeRow
+from jaxattn.core.metadata import check_tree_positions
 from jaxattn.core.ragged import owners
+from jaxattn.core.rules import MAX_TREE_TOKENS
 
-MAX_TOKENS = 64
 
-
-def with_tree(problem: Problem, mask: Any, positions: Indices | None) -> Problem:
-    if mask is None:
-        if positions is not None:
-            raise ValueError("tree_positions needs a tree_mask")
-        return problem
-    lengths, window = problem.lengths, problem.options.window
-    if isinstance(mask, list | tuple):
-        mask = np.asarray(mask)
-    mask = checks.tensor("tree_mask", mask, "T, n", [np.dtype(bool)])
-    if len(mask) != lengths.num_tokens or not 1 <= mask.shape[1] <= MAX_TOKENS:
-        raise ValueError(f"tree_mask must have shape [{lengths.num_tokens}, n <= {MAX_TOKENS}], got {mask.shape}")
-    if window.right != 0:
-        raise ValueError("tree_mask says which new tokens are seen, so it needs causal=True")
-    if positions is not None:
-        positions = checks.indices("tree_positions", positions, 1)
-        if len(positions) != len(mask):
-            raise ValueError(f"tree_positions must have shape [{len(mask)}], got {positions.shape}")
+def with_tree(mask: Mask, lengths: Lengths, tree_mask: jax.Array, positions: jax.Array | None) -> Mask:
+    """A causal `mask`, with the tree in place of its rule among the new tokens."""
+    rules.check_tree_shapes(tree_mask.shape, None if positions is None else positions.shape, lengths.num_tokens)
+    width = tree_mask.shape[1]
     if not lengths.num_requests:
-        return problem
+        return mask
     if positions is not None and (checks.checking() or not checks.is_traced(positions, lengths)):
-        checks.on_host(functools.partial(_check_positions, mask.shape[1]), positions, *lengths.spans())
-    table = hoisted(lambda inputs: _table(window, *inputs), (lengths, mask, positions))
-    return dataclasses.replace(problem, tree=Tree(table, mask.shape[1]))
+        checks.on_host(functools.partial(check_tree_positions, width=width), positions, *lengths.spans())
+    table = hoisted(lambda inputs: _table(mask.left, *inputs), (lengths, tree_mask, positions))
+    return dataclasses.replace(mask, max_shift=width - 1, tree=table)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 @checks.numpy_rules
-def _table(window: Window, lengths: Lengths, mask: jax.Array, positions: jax.Array | None) -> jax.Array:
+def _table(left: int | None, lengths: Lengths, mask: jax.Array, positions: jax.Array | None) -> jax.Array:
     lengths, mask, positions = placement.replicated((lengths, mask, positions))
     starts, query_lens, key_lens = lengths.spans()
-    token, column = jnp.arange(len(mask), dtype=jnp.int32), jnp.arange(MAX_TOKENS, dtype=jnp.int32)
+    token, column = jnp.arange(len(mask), dtype=jnp.int32), jnp.arange(MAX_TREE_TOKENS, dtype=jnp.int32)
     request, width = owners(starts + query_lens, token), mask.shape[1]
     start, count, context = starts[request], query_lens[request], (key_lens - query_lens)[request]
-    seen = jnp.pad(mask, ((0, 0), (0, MAX_TOKENS - width))) & (column < count[:, None])
+    seen = jnp.pad(mask, ((0, 0), (0, MAX_TREE_TOKENS - width))) & (column < count[:, None])
     depth = seen.sum(axis=1, dtype=jnp.int32) - 1 if positions is None else positions - context
     position = context + jnp.clip(depth, 0, width - 1)
-    if window.left is not None:
-        seen &= position[:, None] - position.at[start[:, None] + column].get(mode="clip") <= window.left
+    if left is not None:
+        seen &= position[:, None] - position.at[start[:, None] + column].get(mode="clip") <= left
 
     # A token of a request that is too long for the mask is a tree of one, whose context is all that comes before it.
     is_tree, natural = count <= width, context + token - start
-    bits = jnp.where(is_tree[:, None], seen, column == 0).reshape(-1, 2, 32).astype(jnp.uint32) << column[:32].astype(
-        jnp.uint32
+    bits = jnp.where(is_tree[:, None], seen, column == 0).reshape(-1, 2, 32).astype(jnp.uint32)
+    words = (bits << jnp.arange(32, dtype=jnp.uint32)).sum(axis=2, dtype=jnp.uint32).view(jnp.int32)
+    rows = TreeRow(
+        base=jnp.where(is_tree, context, natural),
+        position=jnp.where(is_tree, position, natural),
+        low_bits=words[:, 0],
+        high_bits=words[:, 1],
     )
-    words = bits.sum(axis=2, dtype=jnp.uint32).view(jnp.int32)
-    return jnp.column_stack([jnp.where(is_tree, context, natural), jnp.where(is_tree, position, natural), words])
-
-
-def _check_positions(width: int, positions: np.ndarray, *spans: np.ndarray) -> None:
-    for request, (start, count, length) in enumerate(zip(*spans, strict=True)):
-        own, context = positions[start : start + count], length - count
-        if length and count <= width and ((own < context) | (own >= context + width)).any():
-            wanted = f"from {context}, its number of earlier tokens, to {context + width - 1}"
-            raise ValueError(f"request {request}: tree_positions are {own.tolist()}, but must be {wanted}")
+    return jnp.column_stack(rows)
 
 
 def keep_path(cache: KVCache, batch: Batch, path: Indices) -> KVCache:
     """After a tree has been verified, move the accepted tokens' keys and values up to the context, in every layer.
 
-    `batch` is the one that the tree was written with. `path` is `[B, n]`: each request's accepted tokens in order, by
-    their index among its new tokens, and then -1. Its length afterwards is its earlier tokens plus those.
+    A request's length afterwards is its earlier tokens plus the accepted ones.
+
+    Args:
+        cache: The cache that holds the tree.
+        batch: The batch that the tree was written with.
+        path: `[B, n]`: each request's accepted tokens in order, by their index among its new tokens, and then -1.
+
+    Examples:
+        Of three drafts in slots 1 to 3, the first and the last are accepted.
+
+        >>> kv = jnp.arange(4.0)[:, None, None] * jnp.ones((4, 1, 16))
+        >>> cache = KVCache.zeros(1, 8, 1, 16).write(kv, kv, slots=[0, 1, 2, 3])
+        >>> cache = keep_path(cache, Batch.from_lengths([3], [4], [[0]]), path=[[0, 2]])
+        >>> cache.read([0, 1, 2])[0][:, 0, 0].tolist()
+        [0.0, 1.0, 3.0]
     """
     checks.instance("cache", cache, KVCache)
     checks.instance("batch", batch, Batch)

@@ -1,29 +1,30 @@
-"""The seam between the public calls and the backends."""
+"""Run a checked call: choose its backend, and give that backend each device's part."""
 
 import contextlib
 import dataclasses
 import functools
-import importlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxattn.backends import platforms, verdicts, xla
+from jaxattn.backends import platforms, selection
 from jaxattn.backends.distributed import sharded
 from jaxattn.backends.portable import PortableBackend
-from jaxattn.backends.problem import Pages, Problem
-from jaxattn.backends.selection import Choice, choose
-from jaxattn.backends.target import Target, committed_device, current_target
+from jaxattn.backends.problem import Pages, Problem, Result
+from jaxattn.backends.protocol import Backend
+from jaxattn.backends.registry import PORTABLE
+from jaxattn.backends.selection import Choice
+from jaxattn.backends.target import committed_device, current_target
 from jaxattn.core import checks, placement
-from jaxattn.core.pool import PoolData, halves
+from jaxattn.core.pool import PoolData
 
 
-def _choose(backend: str, pages: Pages, problem: Problem | None = None) -> Choice:
-    target = current_target(pages.sharding.mesh if pages.sharding else halves(pages.data)[0])
-    choice = choose(backend, target, problem and dataclasses.replace(problem, pages=sharded.local_pages(pages)))
+def _choose(name: str, pages: Pages, problem: Problem | None = None) -> Choice:
+    target = current_target(pages.sharding.mesh if pages.sharding else pages.k_array)
+    on_one_device = None if problem is None else dataclasses.replace(problem, pages=sharded.local_pages(pages))
+    choice = selection.choose(name, target, on_one_device)
     undeclared = not pages.sharding and (problem is None or problem.block_table is not None)
-    if undeclared and choice.name != "xla" and placement.may_be_divided(halves(pages.data)[0]):
+    if undeclared and choice.row.platform is not None and placement.may_be_divided(pages.k_array):
         raise ValueError(
             f"the cache is on a mesh but has no sharding, so backend {choice.name!r} could gather it; give sharding "
             "to KVCache.zeros or wrap, which for a replicated cache is CacheSharding(mesh)"
@@ -31,24 +32,12 @@ def _choose(backend: str, pages: Pages, problem: Problem | None = None) -> Choic
     return choice
 
 
-def kernels(name: str, target: Target) -> Any:
-    """The Triton or Mosaic backend, with any tiles that were tuned for the target. Without a GPU, its interpreter."""
-    module = importlib.import_module(
-        f"jaxattn.backends.{name.removesuffix('-interpret')}.backend"
-    )
-    kind = module.MosaicBackend if name.startswith("mosaic") else module.TritonBackend
-    if target.gpu is None:
-        return kind.interpreted()
-    winners = verdicts.load(target).tiles.get(name, {})
-    return kind(target.gpu, tuned=tuple((launch, module.Tile(**fields)) for launch, fields in winners.items()))
-
-
-def _kernels_for(choice: Choice, pages: Pages) -> Any:
-    """None for XLA. A sharded cache's mesh says where it is; any other may turn out to be on the host."""
-    if choice.require() == "xla":
-        return None
-    chosen = kernels(choice.name, choice.target)
-    return chosen if choice.named_by or pages.sharding else PortableBackend(chosen)
+def _load(choice: Choice, pages: Pages) -> Backend:
+    """A sharded cache's mesh says where it is. Any other may turn out to be on the host."""
+    backend = selection.load(choice.require(), choice.target)
+    if choice.row.platform is None or choice.named_by or pages.sharding:
+        return backend
+    return PortableBackend(choice.row.platform, backend, PORTABLE.create(choice.target))
 
 
 def _watched(choice: Choice, x: jax.Array) -> jax.Array:
@@ -58,57 +47,66 @@ def _watched(choice: Choice, x: jax.Array) -> jax.Array:
     return platforms.watched(x, choice.name if choice.named_by else None, choice.target.name)
 
 
-def explain(backend: str, problem: Problem) -> str:
-    return _choose(backend, problem.pages, problem).describe()
+def explain(name: str, problem: Problem) -> str:
+    return _choose(name, problem.pages, problem).describe()
 
 
-def attend(backend: str, problem: Problem) -> Any:
+def attend(name: str, problem: Problem) -> jax.Array | tuple[jax.Array, jax.Array]:
     """`out`, or `(out, lse)`."""
-    choice = _choose(backend, problem.pages, problem)
-    chosen = _kernels_for(choice, problem.pages)
+    choice = _choose(name, problem.pages, problem)
+    backend = _load(choice, problem.pages)
     problem = dataclasses.replace(problem, q=_watched(choice, problem.q))
-    if problem.pages.sharding and problem.q.size and problem.lengths.num_requests:
-        out, lse = checks.forward_only("jaxattn's attention", functools.partial(_attend_sharded, chosen), problem)
+    if not problem.pages.sharding:
+        out, lse = _attend(backend, placement.replicated(problem))
+    elif _is_empty(problem):
+        out, lse = _attend(backend, problem)
     else:
-        out, lse = _attend(chosen, problem if problem.pages.sharding else placement.replicated(problem))
-    return (out, lse) if problem.options.return_lse else out
+        out, lse = checks.forward_only("jaxattn's attention", functools.partial(_attend_sharded, backend), problem)
+    if not problem.options.return_lse:
+        return out
+    assert lse is not None
+    return out, lse
 
 
-def _attend(chosen: Any, problem: Problem) -> tuple[jax.Array, jax.Array | None]:
-    run: Any = _all_padding
-    if problem.q.size and problem.lengths.num_requests:
-        device = committed_device(halves(problem.pages.data)[0])
-        problem, run = _with_something_to_index(problem), xla.attend
-        if chosen:
-            # The plan is made out here, where the lengths may still belong to a trace outside a loop over layers.
-            # Outside `jax.jit` it is a program of its own, which must run where the cache is.
-            with jax.default_device(device) if device else contextlib.nullcontext():
-                run = functools.partial(chosen.attend, chosen.plan(problem))
-    return checks.forward_only("jaxattn's attention", run, problem)
+def _is_empty(problem: Problem) -> bool:
+    return not problem.q.size or not problem.lengths.num_requests
+
+
+def _attend(backend: Backend, problem: Problem) -> Result:
+    if _is_empty(problem):
+        return checks.forward_only("jaxattn's attention", _all_padding, problem)
+    device = committed_device(problem.pages.k_array)
+    problem = _with_something_to_index(problem)
+    # The plan is made out here, where the lengths may still belong to a trace outside a loop over layers.
+    # Outside `jax.jit` it is a program of its own, which must run where the cache is.
+    with jax.default_device(device) if device else contextlib.nullcontext():
+        plan = backend.plan(problem)
+    return checks.forward_only("jaxattn's attention", functools.partial(backend.attend, plan), problem)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _attend_sharded(chosen: Any, problem: Problem) -> tuple[jax.Array, jax.Array | None]:
-    return sharded.attend(functools.partial(_attend, chosen), problem)
+def _attend_sharded(backend: Backend, problem: Problem) -> Result:
+    return sharded.attend(functools.partial(_attend, backend), problem)
 
 
-def write(backend: str, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
-    choice = _choose(backend, pages)
-    chosen, k = _kernels_for(choice, pages) or xla, _watched(choice, k)
+def write(name: str, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
+    choice = _choose(name, pages)
+    backend = _load(choice, pages)
+    k = _watched(choice, k)
     if not slots.size or not pages.pool.num_slots:
         return pages.data
-    run = functools.partial(_write_sharded, chosen) if pages.sharding else chosen.write
-    new = (k, v, slots) if pages.sharding else placement.replicated((k, v, slots))
-    return checks.forward_only("KVCache.write", run, pages, *new)
+    if pages.sharding:
+        return checks.forward_only("KVCache.write", functools.partial(_write_sharded, backend), pages, k, v, slots)
+    return checks.forward_only("KVCache.write", backend.write, pages, *placement.replicated((k, v, slots)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _write_sharded(chosen: Any, *arguments: Any) -> PoolData:
-    return sharded.write(chosen.write, *arguments)
+def _write_sharded(backend: Backend, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
+    return sharded.write(backend.write, pages, k, v, slots)
 
 
-def _all_padding(problem: Problem) -> tuple[jax.Array, jax.Array]:
-    shape = problem.q.shape
+def _all_padding(problem: Problem) -> Result:
+    shape = problem.out_shape
     return jnp.zeros(shape, problem.options.out_dtype), jnp.full(shape[:2], -jnp.inf, jnp.float32)
 
 

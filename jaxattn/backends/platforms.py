@@ -11,6 +11,8 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxattn.backends.registry import BACKENDS, PORTABLE
+
 _NO_KERNELS = (
     "jaxattn is using its slow XLA backend on a GPU, because the function was traced for {traced_for}. To get the GPU "
     "kernels, trace it under `with jax.default_device(gpu)`; without a GPU, `jaxattn.offline.describe_gpu` gives one."
@@ -22,7 +24,9 @@ def watched(x: jax.Array, named: str | None, traced_for: str) -> jax.Array:
 
     `None` stands for XLA as the automatic choice on a device without kernels. Lowering for an NVIDIA GPU then warns.
     """
-    return _watch.bind(x, named=named, traced_for=traced_for) if named != "xla" else x
+    if named is not None and BACKENDS[named].platform is None:
+        return x
+    return _watch.bind(x, named=named, traced_for=traced_for)
 
 
 def _lower(context: mlir.LoweringRuleContext, x: Any, *, named: str | None, traced_for: str) -> list[Any]:
@@ -30,10 +34,10 @@ def _lower(context: mlir.LoweringRuleContext, x: Any, *, named: str | None, trac
         if named is None:
             if platform == "cuda":
                 warnings.warn(_NO_KERNELS.format(traced_for=traced_for), RuntimeWarning, stacklevel=1)
-        elif platform != ("cpu" if named.endswith("-interpret") else "cuda"):
+        elif platform != BACKENDS[named].platform:
             raise NotImplementedError(
                 f"backend {named!r} was chosen for {traced_for}, but the function is being compiled for {platform}; "
-                'use "auto" or "xla"'
+                f'use "auto" or "{PORTABLE.name}"'
             )
     return [x]
 

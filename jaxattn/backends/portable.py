@@ -1,4 +1,4 @@
-"""What "auto" runs when JAX's default device is a GPU: the kernels there, and XLA for arguments that are elsewhere."""
+"""What "auto" runs: a backend on the platform that it was chosen for, and plain JAX on any other."""
 
 import dataclasses
 import functools
@@ -7,32 +7,36 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxattn.backends import xla
-from jaxattn.backends.planning.schedule import Plan
-from jaxattn.backends.problem import Pages, Problem
+from jaxattn.backends.problem import Pages, Problem, Result
+from jaxattn.backends.protocol import Backend
 from jaxattn.core.placement import per_device
 from jaxattn.core.pool import PoolData
 
 
 @dataclasses.dataclass(frozen=True)
 class PortableBackend:
-    """Both forms are traced, and only the one for the platform is compiled."""
+    """Both backends are traced, and only the one for the platform is compiled."""
 
-    kernels: Any  # the Triton or Mosaic backend
+    platform: str
+    chosen: Backend
+    elsewhere: Backend
 
-    def plan(self, problem: Problem) -> Plan:
-        return self.kernels.plan(problem)
+    def decline(self, problem: Problem) -> str | None:
+        return self.chosen.decline(problem)
+
+    def plan(self, problem: Problem) -> Any:
+        return self.chosen.plan(problem)
 
     @functools.partial(jax.jit, static_argnums=0)
     @per_device
-    def attend(self, plan: Plan, problem: Problem) -> tuple[jax.Array, jax.Array | None]:
-        def with_xla(_: Plan, problem: Problem) -> tuple[jax.Array, jax.Array | None]:
-            out, lse = xla.attend(problem)
-            return out, lse if problem.options.return_lse else None
+    def attend(self, plan: Any, problem: Problem) -> Result:
+        def attend_elsewhere(_: Any, problem: Problem) -> Result:
+            return self.elsewhere.attend(self.elsewhere.plan(problem), problem)
 
-        return lax.platform_dependent(plan, problem, cuda=self.kernels.attend, default=with_xla)
+        return lax.platform_dependent(plan, problem, default=attend_elsewhere, **{self.platform: self.chosen.attend})
 
     @functools.partial(jax.jit, static_argnums=0)
     @per_device
     def write(self, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
-        return lax.platform_dependent(pages, k, v, slots, cuda=self.kernels.write, default=xla.write)
+        on_platform = {self.platform: self.chosen.write}
+        return lax.platform_dependent(pages, k, v, slots, default=self.elsewhere.write, **on_platform)

@@ -7,10 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.core import fp8
-from jaxattn.core.options import Options, Window, static_field
+from jaxattn.core.masks import Mask
+from jaxattn.core.options import BY_NAME, Options
 from jaxattn.core.pool import Pool, PoolData
+from jaxattn.core.pytrees import static_field
 from jaxattn.core.ragged import running_maximum
 from jaxattn.core.sharding import CacheSharding
+
+type Result = tuple[jax.Array, jax.Array | None]  # the output, and the LSE, which may be None unless it was asked for
+
+_OPTION_NAMES = [field.name for field in dataclasses.fields(Options)]
+jax.tree_util.register_dataclass(
+    Options,
+    data_fields=[name for name in _OPTION_NAMES if BY_NAME[name].is_array],
+    meta_fields=[name for name in _OPTION_NAMES if not BY_NAME[name].is_array],
+)
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +34,16 @@ class Pages:
     v_scale: jax.Array
     layer: jax.Array | None  # int32 []
     pool: Pool = static_field()
-    sharding: CacheSharding | None = dataclasses.field(default=None, metadata={"static": True})
+    sharding: CacheSharding | None = static_field(None)
+
+    @property
+    def k_array(self) -> jax.Array:
+        """The array in which `pool.k` lies."""
+        return self.pool.k.array_in(self.data)
+
+    @property
+    def v_array(self) -> jax.Array:
+        return self.pool.v.array_in(self.data)
 
     @property
     def layer_index(self) -> jax.Array | int:
@@ -65,23 +85,6 @@ class Lengths:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Tree:
-    """What each query token sees. A row of `table` is `(base, position, low bits, high bits)`.
-
-    The token sees the keys before `base` that its window reaches from `position`, and key `base + i` if bit `i` is set.
-    Its `base` and `position`, and the last key that it sees, are less than `width` from its place in the request.
-    """
-
-    table: jax.Array  # int32 [T, 4]
-    width: int = static_field()
-
-    def shifted(self, keys: jax.Array) -> "Tree":
-        """Without each token's first `keys`."""
-        return Tree(self.table.at[:, :2].subtract(keys[:, None]), self.width)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Problem:
     """One attention call. Without a `block_table`, key `j` of request `b` is page `key_start_loc[b] + j`."""
 
@@ -89,8 +92,8 @@ class Problem:
     pages: Pages
     block_table: jax.Array | None  # int32 [B, max_pages]
     lengths: Lengths
-    options: Options
-    tree: Tree | None = None
+    mask: Mask
+    options: Options[jax.Array, np.dtype]
 
     @property
     def group(self) -> int:
@@ -98,9 +101,9 @@ class Problem:
         return self.q.shape[1] // self.pages.pool.num_kv_heads
 
     @property
-    def slack(self) -> int:
-        """How far a tree may move a token from its place."""
-        return self.tree.width - 1 if self.tree else 0
+    def out_shape(self) -> tuple[int, int, int]:
+        tokens, heads, _ = self.q.shape
+        return tokens, heads, self.pages.pool.v.width
 
     @property
     def dot_dtype(self) -> np.dtype:
@@ -108,16 +111,3 @@ class Problem:
         q, kv = self.q.dtype, self.pages.pool.dtype
         wide = {dtype for dtype in (q, kv) if dtype not in fp8.FORMATS}
         return jnp.dtype(jnp.float32) if len(wide) > 1 else next(iter(wide), jnp.dtype(jnp.bfloat16))
-
-
-def widen(first: jax.Array, last: jax.Array, slack: int, context: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The positions that the tokens of a tree at places `first` to `last` may have or see."""
-    return (jnp.maximum(first - slack, context), last + slack) if slack else (first, last)
-
-
-def key_range(window: Window, first: jax.Array, last: jax.Array, key_len: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The keys `[begin, end)` that some query at a position from `first` to `last` sees."""
-    end = key_len if window.right is None else last + 1 + jnp.minimum(window.right, key_len - 1 - last)
-    end = jnp.maximum(end, 0)
-    begin = jnp.zeros_like(end) if window.left is None else jnp.maximum(first, window.left) - window.left
-    return jnp.minimum(begin, end), end

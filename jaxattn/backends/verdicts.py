@@ -1,4 +1,4 @@
-"""What is known about the kernels on each kind of GPU: from the table below, and from `jaxattn tune`."""
+"""What is known about the kernels on each kind of GPU: the findings of `jaxattn tune`, and their file."""
 
 import functools
 import hashlib
@@ -12,9 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxattn.backends.target import Target
-
-# Device names on which these Mosaic kernels have passed `benchmarks.gpu_check`.
-MOSAIC_PASSED_ON: frozenset[str] = frozenset()
 
 PASSED, WRONG = "passed", "wrong"  # any other verdict says why the check did not finish
 _FORMAT = 1
@@ -47,7 +44,9 @@ def versions() -> dict[str, str]:
             found[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
             found[package] = "none"
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    package_root = Path(__file__).parents[1]
+    paths = [*package_root.glob("backends/**/*.py"), *package_root.glob("core/*.py")]
+    sources = (path.read_bytes() for path in sorted(paths))
     return found | {"kernels": hashlib.sha256(b"".join(sources)).hexdigest()[:16]}
 
 

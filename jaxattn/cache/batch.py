@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.core import checks, placement
+from jaxattn.core import checks, placement, rules
 from jaxattn.core.checks import Indices
+from jaxattn.core.metadata import check_batch, check_offsets, first_true
 from jaxattn.core.ragged import first_above, offsets
 from jaxattn.core.serialisation import exportable
 
@@ -41,11 +42,7 @@ class Batch:
         starts = checks.indices("query_start_loc", query_start_loc, 1)
         lens = checks.indices("seq_lens", seq_lens, 1)
         table = checks.indices("block_table", block_table, 2)
-        if not len(starts) - 1 == len(lens) == len(table):
-            raise ValueError(
-                "query_start_loc, seq_lens and block_table must have shapes [B + 1], [B] and [B, max_pages]; "
-                f"got {starts.shape}, {lens.shape} and {table.shape}"
-            )
+        rules.check_batch_shapes(starts.shape, lens.shape, table.shape)
         vars(self).update(zip(_FIELDS, (starts, lens, table), strict=True))
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
@@ -69,11 +66,16 @@ class Batch:
     ) -> Self:
         """Build a batch from each request's number of new tokens, total length and pages.
 
-        `block_table` may be a list of lists of different lengths. `max_requests` and `max_pages` pad the batch to a
-        fixed shape, so that one compilation serves every step.
+        Args:
+            query_lens: `[B]`: each request's number of new tokens.
+            seq_lens: `[B]`: its number of keys, the new tokens included.
+            block_table: `[B, max_pages]`, or a list of page lists of different lengths.
+            max_requests: Pads the batch to this many requests, so that one compilation serves every step.
+            max_pages: Pads the table to this many columns.
 
-        >>> Batch.from_lengths([3, 1], [6, 3], [[7, 2], [5]]).query_start_loc.tolist()
-        [0, 3, 4]
+        Examples:
+            >>> Batch.from_lengths([3, 1], [6, 3], [[7, 2], [5]]).query_start_loc.tolist()
+            [0, 3, 4]
         """
         query_lens = checks.narrowable("query_lens", query_lens, 1)
         seq_lens = checks.narrowable("seq_lens", seq_lens, 1)
@@ -104,9 +106,19 @@ class Batch:
         *,
         max_pages: int | None = None,
     ) -> Self:
-        """Build a batch from FlashInfer's page lists: request `b` has pages `indices[indptr[b]:indptr[b + 1]]`.
+        """Build a batch from FlashInfer's page lists.
 
-        `max_pages` is the table's width. It defaults to the longest list, or under `jax.jit` to `len(indices)`.
+        Args:
+            query_start_loc: `[B + 1]`, as in a `Batch`.
+            indptr: `[B + 1]`. Request `b` has the pages `indices[indptr[b]:indptr[b + 1]]`.
+            indices: `[n]`: every request's pages, end to end.
+            last_page_len: `[B]`: how many keys each request's last page holds, from 1 to `page_size`.
+            page_size: The tokens in a page.
+            max_pages: The table's width. It defaults to the longest list, or under `jax.jit` to `len(indices)`.
+
+        Examples:
+            >>> Batch.from_csr([0, 3, 4], [0, 2, 3], [7, 2, 5], [2, 3], page_size=4).seq_lens.tolist()
+            [6, 3]
         """
         indptr = checks.indices("indptr", indptr, 1)
         indices = checks.indices("indices", indices, 1)
@@ -130,8 +142,12 @@ class Batch:
     def stack(cls, batches: Sequence["Batch"], tokens_each: int, pages_each: int) -> Self:
         """One batch for a cache that is sharded by requests, from a batch for each device's own pool.
 
-        They must have one shape. Device `d` gets the rows from `d * tokens_each`, and its pages are renumbered from
-        `d * pages_each`. After each device's requests comes one more, without keys, which holds its spare rows.
+        After each device's requests comes one more, without keys, which holds its spare rows.
+
+        Args:
+            batches: One for each device, all of one shape.
+            tokens_each: The query rows of a device. Device `d` gets those from `d * tokens_each`.
+            pages_each: The pages of a device. Those of device `d` are renumbered from `d * pages_each`.
         """
         shapes = {batch.block_table.shape for batch in batches}
         if len(shapes) != 1:
@@ -165,6 +181,7 @@ class Batch:
 
     @property
     def max_pages(self) -> int:
+        """The width of the table."""
         return self.block_table.shape[1]
 
     def positions(self, num_tokens: int) -> jax.Array:
@@ -172,7 +189,16 @@ class Batch:
         return _positions(self, checks.static_int("num_tokens", num_tokens, minimum=0))
 
     def slots(self, num_tokens: int, page_size: int) -> jax.Array:
-        """int32 `[num_tokens]`: the slot to which each query row's key and value go, and -1 for padding."""
+        """int32 `[num_tokens]`: the slot to which each query row's key and value go, and -1 for padding.
+
+        Args:
+            num_tokens: `T`, the number of query rows, padding included.
+            page_size: The tokens in one of the cache's pages.
+
+        Examples:
+            >>> Batch.from_lengths([3, 1], [6, 3], [[7, 2], [5]]).slots(5, page_size=4).tolist()
+            [31, 8, 9, 22, -1]
+        """
         page_size = checks.static_int("page_size", page_size, minimum=1)
         return _slots(self, checks.static_int("num_tokens", num_tokens, minimum=0), page_size)
 
@@ -184,7 +210,7 @@ class Batch:
         page = self.block_table.at[request, column].get(mode="clip", wrap_negative_indices=False)
         real &= (column >= 0) & (column < self.max_pages)
         # A wild page id must not overflow into a real slot.
-        real &= (page >= 0) & (page < checks.INT32_MAX // page_size)
+        real &= (page >= 0) & (page < rules.INT32_MAX // page_size)
         return jnp.where(real, page * page_size + token, -1)
 
     def _locate(self, num_tokens: int) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -199,15 +225,19 @@ class Batch:
         return request, jnp.where(real, token + (self.seq_lens - ends)[request], 0), real
 
     def validate(self, cache: "KVCache", *, num_tokens: int | None = None, sliding_window: int | None = None) -> None:
-        """Raise a `ValueError` that names the first request which does not fit `cache`, or `num_tokens` query rows.
+        """Raise a `ValueError` that names the first request whose rows or pages do not exist.
 
-        With a `sliding_window`, pages behind it may be -1. It reads the values on the host.
-        Inside `jax.jit`, set `JAXATTN_CHECK=1` instead.
+        It reads the values on the host. Inside `jax.jit`, set `JAXATTN_CHECK=1` instead.
+
+        Args:
+            cache: The cache that the pages belong to.
+            num_tokens: The number of query rows, if the offsets are to be checked against it.
+            sliding_window: If it is given, the pages behind this window may be -1.
         """
         if checks.is_traced(self):
             raise TypeError("batch.validate needs values, but the batch is traced; under jax.jit set JAXATTN_CHECK=1")
         left = None if sliding_window is None else checks.static_int("sliding_window", sliding_window, minimum=1) - 1
-        self._check(cache.num_pages, cache.page_size, num_tokens, left)
+        self._check(cache, num_tokens, left)
         self._check_shards(cache, num_tokens)
 
     def _check_shards(self, cache: "KVCache", num_tokens: int | None) -> None:
@@ -215,25 +245,10 @@ class Batch:
             check = functools.partial(cache.sharding.check_batch, cache._pool, num_tokens)
             checks.on_host(check, self.query_start_loc, self.seq_lens, self.block_table)
 
-    def _check(self, num_pages: int, page_size: int, num_tokens: int | None, left: int | None = None) -> None:
-        def check(starts: np.ndarray, seq_lens: np.ndarray, table: np.ndarray) -> None:
-            check_offsets("query_start_loc", starts, num_tokens)
-            capacity = table.shape[1] * page_size
-            for request in np.flatnonzero((seq_lens < 0) | (seq_lens.astype(np.int64) > capacity))[:1]:
-                raise ValueError(
-                    f"request {request}: seq_lens is {seq_lens[request]}, but must be from 0 to {capacity} "
-                    f"(block_table has {table.shape[1]} columns, and pages hold {page_size} tokens)"
-                )
-            used = np.arange(table.shape[1]) * page_size < seq_lens[:, None]
-            if left is not None:
-                first_seen = seq_lens.astype(np.int64) - np.diff(starts) - left
-                used &= (table != -1) | (np.arange(table.shape[1]) >= first_seen[:, None] // page_size)
-            for request, column in np.argwhere(used & ((table < 0) | (table >= num_pages)))[:1]:
-                raise ValueError(
-                    f"request {request}: block_table[{request}, {column}] is {table[request, column]}, "
-                    f"but the cache has pages 0 to {num_pages - 1}"
-                )
-
+    def _check(self, cache: "KVCache", num_tokens: int | None, left: int | None) -> None:
+        check = functools.partial(
+            check_batch, num_pages=cache.num_pages, page_size=cache.page_size, num_tokens=num_tokens, left=left
+        )
         checks.on_host(check, self.query_start_loc, self.seq_lens, self.block_table)
 
 
@@ -248,22 +263,11 @@ def _slots(batch: Batch, num_tokens: int, page_size: int) -> jax.Array:
     return whole._slots_at(*whole._locate(num_tokens), page_size)
 
 
-def check_offsets(name: str, starts: np.ndarray, limit: int | None) -> None:
-    """Offsets must not be negative, decrease or pass `limit`."""
-    if starts[0] < 0:
-        raise ValueError(f"request 0: {name} starts at {starts[0]}, but must not be negative")
-    for request in np.flatnonzero(starts[1:] < starts[:-1])[:1]:
-        raise ValueError(f"request {request}: {name} goes down from {starts[request]} to {starts[request + 1]}")
-    if limit is not None:
-        for request in np.flatnonzero(starts[1:] > limit)[:1]:
-            raise ValueError(f"request {request}: {name} reaches {starts[request + 1]}, but there are {limit} rows")
-
-
 def _check_csr(indptr: np.ndarray, num_indices: int, last_page_len: np.ndarray, page_size: int) -> int:
     """Returns the length of the longest page list."""
     check_offsets("indptr", indptr, num_indices)
     counts = np.diff(indptr)
-    for request in np.flatnonzero((counts > 0) & ((last_page_len < 1) | (last_page_len > page_size)))[:1]:
+    if (request := first_true((counts > 0) & ((last_page_len < 1) | (last_page_len > page_size)))) is not None:
         raise ValueError(
             f"request {request}: last_page_len is {last_page_len[request]}, but must be from 1 to {page_size}"
         )
@@ -278,5 +282,7 @@ def _rectangular(table: Indices) -> Indices:
     """Pad a list of page lists with zeros."""
     if not isinstance(table, list | tuple) or not all(hasattr(row, "__len__") for row in table):
         return table
-    width = max(map(len, table), default=0)
-    return [[*row, *[0] * (width - len(row))] for row in table] or np.zeros((0, 0), np.int32)
+    if not table:
+        return np.zeros((0, 0), np.int32)
+    width = max(map(len, table))
+    return [list(row) + [0] * (width - len(row)) for row in table]

@@ -8,15 +8,17 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn.backends import dispatch
 from jaxattn.backends.problem import Pages
-from jaxattn.cache import transfer
-from jaxattn.core import checks, fp8, placement
+from jaxattn.backends.registry import BackendName
+from jaxattn.cache import storage, transfer
+from jaxattn.core import checks, placement, rules
 from jaxattn.core.checks import Floats, Indices
-from jaxattn.core.pool import CACHE_DTYPES, FLOAT_DTYPES, Pool, PoolData, halves
+from jaxattn.core.metadata import check_in_cache, check_page_pairs
+from jaxattn.core.pool import CACHE_DTYPES, FLOAT_DTYPES, Pool, PoolData, first_array
 from jaxattn.core.serialisation import exportable
 from jaxattn.core.sharding import CacheSharding
 
@@ -34,7 +36,8 @@ class KVCache:
 
     Attributes:
         data: One array, or a `(k, v)` pair. An fp8 cache is stored as uint8.
-        k_scale, v_scale: f32 `[]`, or `[num_layers]`. A stored value times its scale is the real value.
+        k_scale: f32 `[]`, or `[num_layers]`. A stored key times this is the real key.
+        v_scale: The same for values.
         layout: `"NHD"` (page, token, head, dim) or `"HND"` (page, head, token, dim).
         kv_axis: Where K and V are stacked: 0 (before the page axis), 1 (after it) or `None` (a pair).
         dtype: The number format of the stored values.
@@ -75,10 +78,24 @@ class KVCache:
         v_scale: Floats = 1.0,
         sharding: CacheSharding | NamedSharding | None = None,
     ) -> Self:
-        """Allocate an empty cache. With `num_layers`, it has one more leading axis and holds every layer.
+        """Allocate an empty cache.
 
-        >>> KVCache.zeros(8, 16, 2, 64).data.shape
-        (8, 2, 16, 2, 64)
+        Args:
+            num_pages: `N`, the pages in the pool, for each layer.
+            page_size: `P`, the tokens in a page.
+            num_kv_heads: `Hkv`.
+            head_dim: `D`, a multiple of 8 from 16 to 256.
+            dtype: float32, bfloat16, float16, float8_e4m3fn (also `"fp8"`) or float8_e5m2.
+            layout: `"NHD"` stores a page as `[P, Hkv, D]`, and `"HND"` as `[Hkv, P, D]`.
+            kv_axis: 1 gives `data` the shape `[N, 2, *page]`, 0 gives `[2, N, *page]`, and None a pair of `[N, *page]`.
+            num_layers: Adds a leading axis that holds every layer. Each call then takes `layer`.
+            k_scale: `[]` or `[num_layers]`: what a stored key is multiplied by. It is meant for fp8.
+            v_scale: The same for values.
+            sharding: How to divide the cache among devices. A `NamedSharding` of `data` may divide only heads.
+
+        Examples:
+            >>> KVCache.zeros(8, 16, 2, 64).data.shape
+            (8, 2, 16, 2, 64)
         """
         pool = Pool(
             checks.static_int("num_pages", num_pages, minimum=0),
@@ -90,13 +107,12 @@ class KVCache:
             kv_axis,
             None if num_layers is None else checks.static_int("num_layers", num_layers, minimum=1),
         )
-        scales = _parse_scales(pool, k_scale, v_scale)
-        if sharding is not None:
-            sharding = CacheSharding.parse(sharding, pool)
-            data, k_scale, v_scale = _allocate(pool, sharding, scales)
-            return cls(data, jnp.asarray(k_scale), jnp.asarray(v_scale), layout, kv_axis, pool.dtype, sharding)
-        allocate = functools.partial(jnp.zeros, pool.shape, pool.storage_dtype)
-        return cls((allocate(), allocate()) if kv_axis is None else allocate(), *scales, layout, kv_axis, pool.dtype)
+        k_scale, v_scale = storage.parse_scales(pool, k_scale, v_scale)
+        if sharding is None:
+            return cls(storage.allocate(pool), k_scale, v_scale, layout, kv_axis, pool.dtype)
+        sharding = CacheSharding.parse(sharding, pool)
+        data, k_scale, v_scale = storage.allocate_sharded(pool, sharding, k_scale, v_scale)
+        return cls(data, k_scale, v_scale, layout, kv_axis, pool.dtype, sharding)
 
     @classmethod
     def wrap(
@@ -110,44 +126,37 @@ class KVCache:
         v_scale: Floats = 1.0,
         sharding: CacheSharding | NamedSharding | None = None,
     ) -> Self:
-        """Use an existing array, or a `(k, v)` pair, as a cache. A leading layer axis is recognised.
+        """Use arrays that exist as a cache.
 
-        For uint8 data, `dtype` names the fp8 format. JAX arrays are not copied, except that one of an fp8 dtype is
-        converted to uint8, once. `sharding` says how `data` is divided, which is seen by itself only for heads.
+        JAX arrays are not copied, except that one of an fp8 dtype is converted to uint8, once.
+
+        Args:
+            data: An array or a `(k, v)` pair, shaped as `zeros` describes. A leading layer axis is recognised.
+            layout: `"NHD"` or `"HND"`.
+            kv_axis: 1 or 0 for one array. For a pair, leave it out.
+            dtype: The fp8 format of uint8 data.
+            k_scale: `[]` or `[num_layers]`: what a stored key is multiplied by.
+            v_scale: The same for values.
+            sharding: How `data` is divided already. A division of heads is seen without it, except under `jax.jit`.
+
+        Examples:
+            >>> k = jnp.zeros((8, 2, 16, 64))
+            >>> KVCache.wrap((k, k + 1), layout="HND").page_size
+            16
         """
-        is_pair = isinstance(data, tuple | list)
-        arrays: list[Any] = list(data) if isinstance(data, tuple | list) else [data]
-        if is_pair and len(arrays) != 2 or not all(hasattr(array, "dtype") for array in arrays):  # noqa: RUF021
-            found = ", ".join(type(array).__name__ for array in arrays)
-            raise TypeError(f"data must be an array or a (k, v) pair of arrays, got {found}")
-        if kv_axis is None and not is_pair:
-            raise TypeError("kv_axis=None means that data is a (k, v) pair, got one array")
-        if kv_axis not in (1, None) and is_pair:
-            raise ValueError(f"data is a (k, v) pair, which has no kv_axis; got kv_axis={kv_axis!r}")
-        k, v = arrays[0], arrays[-1]
-        if (k.shape, k.dtype) != (v.shape, v.dtype):
-            raise ValueError(f"data's k and v must be alike, got {k.dtype}{k.shape} and {v.dtype}{v.shape}")
-        pool = Pool.from_shape(k.shape, _parse_format(k.dtype, dtype), layout, None if is_pair else kv_axis)
-        if k.dtype != pool.storage_dtype:
-            if checks.is_traced(arrays):
-                raise TypeError(
-                    f"data is a traced {k.dtype} array, and reinterpreting it inside jax.jit would copy it; "
-                    f"pass it as uint8, with dtype={k.dtype}"
-                )
-            arrays = [array.view(np.uint8) for array in arrays]
-        arrays = [jnp.asarray(array) if isinstance(array, np.ndarray) else array for array in arrays]
-        stored = (arrays[0], arrays[1]) if is_pair else arrays[0]
-        divided = _sharding_of(arrays[0], pool, sharding)
-        return cls(stored, *_parse_scales(pool, k_scale, v_scale), layout, pool.kv_axis, pool.dtype, divided)
+        stored, pool = storage.parse_data(data, layout, kv_axis, dtype)
+        sharding = storage.sharding_of(first_array(stored), pool, sharding)
+        k_scale, v_scale = storage.parse_scales(pool, k_scale, v_scale)
+        return cls(stored, k_scale, v_scale, layout, pool.kv_axis, pool.dtype, sharding)
 
     @property
     def _pool(self) -> Pool:
-        return Pool.from_shape(halves(self.data)[0].shape, self.dtype, self.layout, self.kv_axis)
+        return Pool.from_shape(first_array(self.data).shape, self.dtype, self.layout, self.kv_axis)
 
     @property
     def _place(self) -> transfer.Place:
-        array = halves(self.data)[0]
-        if not self.sharding and (placement.is_divided(array) or _sharding_of(array, self._pool, None)):
+        array = first_array(self.data)
+        if not self.sharding and (placement.is_divided(array) or storage.sharding_of(array, self._pool, None)):
             raise ValueError("the cache's data was divided after it was made; give sharding to zeros or wrap")
         return transfer.Place(self.sharding, self._pool)
 
@@ -174,17 +183,15 @@ class KVCache:
     def _layer(self, layer: ArrayLike | None) -> Pages:
         """One layer, as the backends see it. Nothing is sliced."""
         sharding, pool = self._place
-        if pool.num_layers is None:
-            if layer is not None:
-                raise ValueError(f"layer must be None, because the cache has no layer axis; got {layer}")
-            return Pages(self.data, self.k_scale, self.v_scale, None, pool, sharding)
-        if layer is None:
-            raise ValueError(f"layer is required, because the cache holds {pool.num_layers} layers")
-        index = checks.indices("layer", layer, 0)
-        if not checks.is_traced(layer):
-            _check_range("layer", pool.num_layers, np.asarray(layer))
-        elif checks.checking():
-            checks.on_host(functools.partial(_check_range, "layer", pool.num_layers), index)
+        rules.check_has_layer(layer, pool.num_layers)
+        index = None
+        if layer is not None:
+            index = checks.indices("layer", layer, 0)
+            check = functools.partial(check_in_cache, "layer", size=pool.size("layer"))
+            if not checks.is_traced(layer):
+                check(np.asarray(layer))
+            elif checks.checking():
+                checks.on_host(check, index)
         return Pages(self.data, self.k_scale, self.v_scale, index, pool, sharding)
 
     def _check_writable(self) -> None:
@@ -195,21 +202,41 @@ class KVCache:
     def _parse_slots(self, given: Indices) -> jax.Array:
         slots = checks.indices("slots", given, 1)
         if _should_check(given, self):
-            checks.on_host(functools.partial(_check_range, "slots", self._pool.num_slots, padded=True), slots)
+            checks.on_host(functools.partial(check_in_cache, "slots", size=self._pool.num_slots, padded=True), slots)
         return slots
 
     def write(
-        self, k: ArrayLike, v: ArrayLike, slots: Indices, *, layer: ArrayLike | None = None, backend: str = "auto"
+        self,
+        k: ArrayLike,
+        v: ArrayLike,
+        slots: Indices,
+        *,
+        layer: ArrayLike | None = None,
+        backend: BackendName = "auto",
     ) -> Self:
-        """Store `k[t]` and `v[t]`, both `[T, Hkv, D]`, at slot `slots[t]`, which is `page * page_size + token`.
+        """Return the cache with new keys and values in it.
 
-        A negative slot writes nothing. An fp8 cache stores `x / scale`, saturated; any other ignores the scales here.
+        An fp8 cache stores `x / scale`, saturated. Any other ignores the scales here.
+
+        Args:
+            k: `[T, Hkv, D]`, in float32, bfloat16 or float16.
+            v: `[T, Hkv, D]`.
+            slots: `[T]`: where each token goes, as `page * page_size + token`. A negative slot writes nothing.
+            layer: Which layer of a stacked cache. It may be traced.
+            backend: As in `paged_attention`.
+
+        Examples:
+            >>> new = jnp.ones((2, 1, 16))
+            >>> cache = KVCache.zeros(4, 8, 1, 16).write(new, 2 * new, slots=[9, -1])
+            >>> cache.read([8, 9])[1][:, 0, 0].tolist()
+            [0.0, 2.0]
         """
         self._check_writable()
         pages = self._layer(layer)
         slots = self._parse_slots(slots)
         wanted = (len(slots), self.num_kv_heads, self.head_dim)
-        k, v = (checks.tensor(name, x, "T, Hkv, D", FLOAT_DTYPES) for name, x in (("k", k), ("v", v)))
+        k = checks.tensor("k", k, "T, Hkv, D", FLOAT_DTYPES)
+        v = checks.tensor("v", v, "T, Hkv, D", FLOAT_DTYPES)
         for name, x in ("k", k), ("v", v):
             if x.shape != wanted:
                 raise ValueError(f"{name} must have shape [len(slots), Hkv, D] = {wanted}, got {x.shape}")
@@ -221,6 +248,10 @@ class KVCache:
         """The keys and values at `slots`, each `[T, Hkv, D]`, times their scales. A negative slot gives zeros.
 
         They come in the cache's dtype, or in float32 from an fp8 cache.
+
+        Args:
+            slots: `[T]`.
+            layer: Which layer of a stacked cache.
         """
         return transfer.read(self._layer(layer), self._parse_slots(slots))
 
@@ -237,10 +268,22 @@ class KVCache:
 
 
 def swap_pages(src: KVCache, dst: KVCache, src_to_dst: Indices, *, donate: bool = False) -> KVCache:
-    """Return `dst` with page `s` of `src` in page `d`, for each row `(s, d)` of an `[n, 2]` array.
+    """Return `dst` with some pages of `src` in it, in every layer.
 
-    The caches may differ in size and layout, and outside `jax.jit` they may be on different devices, such as a GPU
-    and the CPU: only the chosen pages travel. `donate=True` then reuses `dst`'s memory, and invalidates `dst`.
+    The caches may differ in size and layout. Outside `jax.jit` they may be on different devices, such as a GPU and the
+    CPU, and only the chosen pages travel.
+
+    Args:
+        src: The cache to read.
+        dst: The cache to update.
+        src_to_dst: `[n, 2]`: rows of (page in `src`, page in `dst`). A row with a negative entry is padding.
+        donate: Outside `jax.jit`, whether to reuse `dst`'s memory, which invalidates `dst`.
+
+    Examples:
+        >>> new = jnp.ones((1, 1, 16))
+        >>> small = KVCache.zeros(4, 8, 1, 16).write(new, new, slots=[8])
+        >>> float(swap_pages(small, KVCache.zeros(100, 8, 1, 16), [[1, 50]]).read([400])[0][0, 0, 0])
+        1.0
     """
     checks.instance("src", src, KVCache)
     checks.instance("dst", dst, KVCache)
@@ -258,80 +301,22 @@ def swap_pages(src: KVCache, dst: KVCache, src_to_dst: Indices, *, donate: bool 
     if pairs.shape[1] != 2:
         raise ValueError(f"src_to_dst must have shape [n, 2], got {pairs.shape}")
     if _should_check(src_to_dst, src, dst):
-        checks.on_host(functools.partial(_check_pairs, src.num_pages, dst.num_pages, src is dst), pairs)
+        check = functools.partial(
+            check_page_pairs, src_pages=src.num_pages, dst_pages=dst.num_pages, same_cache=src is dst
+        )
+        checks.on_host(check, pairs)
 
     places = src._place, dst._place
     if checks.is_traced(src, dst, pairs):
         # All reads must end before the first write, or XLA copies the pool to keep its old contents.
         data, taken = jax.lax.optimization_barrier((dst.data, transfer.take_pages(*places, src.data, pairs)))
         return dataclasses.replace(dst, data=transfer.put_pages(dst._place, data, *taken))
-    put = transfer.put_pages_in_place if checks.flag("donate", donate) else transfer.put_pages
+    put = transfer.put_pages_in_place if rules.flag("donate", donate) else transfer.put_pages
     with transfer.without_mesh():
         taken = transfer.take_pages(*places, src.data, transfer.beside(src.data, pairs))
         return dataclasses.replace(dst, data=put(dst._place, dst.data, *transfer.beside(dst.data, taken)))
 
 
-def _allocate(pool: Pool, sharding: CacheSharding, scales: tuple[jax.Array, jax.Array]) -> Any:
-    """Each device makes its own part."""
-    pool = dataclasses.replace(pool, num_kv_heads=pool.num_kv_heads * sharding._copies)
-    zeros = functools.partial(jnp.zeros, pool.shape, pool.storage_dtype)
-    divided, whole = (NamedSharding(sharding.mesh, spec) for spec in (sharding.spec(pool), PartitionSpec()))
-    make = jax.jit(
-        lambda *x: ((zeros(), zeros()) if pool.kv_axis is None else zeros(), *x), out_shardings=(divided, whole, whole)
-    )
-    return make(*(scale if checks.is_traced(scale) else np.asarray(scale) for scale in scales))
-
-
-def _sharding_of(array: Any, pool: Pool, given: Any) -> CacheSharding | None:
-    """How data that exists already is divided. Under `jax.jit` only the caller can say."""
-    actual = array.sharding if isinstance(array, jax.Array) and not checks.is_traced(array) else None
-    if actual is None and given is not None and placement.is_divided(array):
-        actual = NamedSharding(given.mesh, jax.typeof(array).sharding.spec)
-    if given is None and (actual is None or actual.is_fully_replicated):
-        return None
-    sharding = CacheSharding.parse(actual if given is None else given, pool)
-    wanted = NamedSharding(sharding.mesh, sharding.spec(pool))
-    if sharding._copies > 1 or actual and not wanted.is_equivalent_to(actual, array.ndim):  # noqa: RUF021
-        raise ValueError(f"data must be divided as {wanted.spec} already, since moving it would copy it; got {actual}")
-    has_copies = isinstance(given, CacheSharding) and pool.num_kv_heads == given.size(given.heads)
-    return given if has_copies else sharding  # another cache's sharding says how often its data repeats each head
-
-
-def _parse_format(stored: np.dtype, dtype: DTypeLike | None) -> np.dtype:
-    if stored == np.uint8:
-        if dtype is None:
-            raise ValueError("data is uint8, so dtype must name its format: float8_e4m3fn or float8_e5m2")
-        return checks.dtype_among("dtype of uint8 data", dtype, fp8.FORMATS)
-    stored = checks.dtype_among("data.dtype", stored, (*CACHE_DTYPES, np.dtype(np.uint8)))
-    if dtype is not None and checks.dtype_among("dtype", dtype, CACHE_DTYPES) != stored:
-        raise ValueError(f"dtype is {jnp.dtype(dtype)}, but data is {stored}, and wrap does not convert")
-    return stored
-
-
-def _parse_scales(pool: Pool, k_scale: Floats, v_scale: Floats) -> tuple[jax.Array, jax.Array]:
-    shapes = [()] if pool.num_layers is None else [(), (pool.num_layers,)]
-    k = checks.floats("k_scale", k_scale, shapes, positive=True)
-    v = checks.floats("v_scale", v_scale, shapes, positive=True)
-    return jnp.copy(k), jnp.copy(v)  # donating the cache must not free the caller's array, or one array twice
-
-
 def _should_check(given: Indices, *caches: KVCache) -> bool:
     """Indices that are on the host anyway, in a call outside `jax.jit`, cost nothing to check."""
     return checks.checking() or not (isinstance(given, jax.Array) or checks.is_traced(given, caches))
-
-
-def _check_range(name: str, size: int, values: np.ndarray, *, padded: bool = False) -> None:
-    for place in np.argwhere((values >= size) | ((values < 0) & (not padded)))[:1]:
-        label = f"{name}{place.tolist() or ''}"
-        raise ValueError(f"{label} is {values[tuple(place)]}, but the cache has 0 to {size - 1}")
-
-
-def _check_pairs(src_pages: int, dst_pages: int, same_cache: bool, pairs: np.ndarray) -> None:
-    _check_range("src_to_dst[:, 0]", src_pages, pairs[:, 0], padded=True)
-    _check_range("src_to_dst[:, 1]", dst_pages, pairs[:, 1], padded=True)
-    sources, targets = pairs[(pairs >= 0).all(axis=1)].T
-    pages, counts = np.unique(targets, return_counts=True)
-    for page in pages[counts > 1][:1]:
-        raise ValueError(f"src_to_dst has page {page} as a destination more than once")
-    for page in np.intersect1d(sources, targets)[: 1 if same_cache else 0]:
-        raise ValueError(f"src_to_dst has page {page} as both a source and a destination")

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxattn.backends.problem import Pages
 from jaxattn.core import fp8, indexing, sharding
-from jaxattn.core.pool import Pool, PoolData, halves
+from jaxattn.core.pool import Pool, PoolData, first_array
 
 
 class Place(NamedTuple):
@@ -37,7 +37,7 @@ def _addressable(x: jax.Array) -> Any:
 
 def beside[T](data: PoolData, values: T) -> T:
     """Move `values` to the devices of `data`. The host's memory counts as the CPU's."""
-    array = halves(data)[0]
+    array = first_array(data)
     spread = [not getattr(x, "is_fully_addressable", True) for x in (array, jax.tree.leaves(values)[-1])]
     if spread[0] != spread[1]:
         values = jax.tree.map(_addressable, values)

@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from jaxattn import offline
-from jaxattn.backends.mosaic.limits import HEAD_SIZES
-from jaxattn.backends.selection import BACKENDS
+from jaxattn.backends.registry import BACKENDS, GPU_BACKENDS
 from jaxattn.core.pool import DTYPE_NAMES
 from jaxattn.offline.workloads import GPU_WORKLOADS
+from jaxattn.tuning.check import HEAD_SIZES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_GPU_BACKENDS = ("triton", "mosaic")
 
 
 def generate(args: argparse.Namespace) -> bool:
@@ -104,14 +103,17 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("report", help="compile the kernels for a GPU, which need not be present")
     command.set_defaults(run=report)
+    general = GPU_BACKENDS[0]
     architectures, workloads = (*offline.ARCHITECTURES, "all"), tuple(GPU_WORKLOADS)
     command.add_argument("--arch", nargs="+", default=["sm_90"], choices=architectures, help="default: sm_90")
     command.add_argument("--workload", nargs="+", default=workloads, choices=workloads, help="default: all of them")
-    command.add_argument("--backend", nargs="+", default=["triton"], choices=_GPU_BACKENDS, help="default: triton")
+    command.add_argument("--backend", nargs="+", default=[general], choices=GPU_BACKENDS, help=f"default: {general}")
 
     command = commands.add_parser("tune", help="check the kernels on this machine's GPU, and find its best tiles")
     command.set_defaults(run=tune)
-    command.add_argument("--backend", nargs="+", default=_GPU_BACKENDS, choices=_GPU_BACKENDS, help="default: both")
+    command.add_argument(
+        "--backend", nargs="+", default=GPU_BACKENDS, choices=GPU_BACKENDS, help="default: all of them"
+    )
     command.add_argument("--head-dim", nargs="+", type=int, default=[128], choices=HEAD_SIZES, help="default: 128")
     limit = "for each backend's check, and for its sweep; default: %(default)s"
     command.add_argument("--time-limit", type=_positive, default=600, metavar="SECONDS", help=limit)

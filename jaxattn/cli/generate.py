@@ -14,7 +14,8 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from jaxattn.attention.calls import paged_problem
+from jaxattn.attention.problems import paged_problem
+from jaxattn.backends.registry import BACKENDS
 from jaxattn.backends.selection import choose
 from jaxattn.backends.target import current_target
 from jaxattn.cache.batch import Batch
@@ -51,7 +52,7 @@ def generate(args: argparse.Namespace) -> bool:
     mesh = parallel.make_mesh(args.tensor_parallel) if args.tensor_parallel > 1 else None
     target = current_target()
     backend = choose(args.backend, target).require()
-    dtype = args.dtype or ("float32" if target.platform == "cpu" and backend != "mosaic-interpret" else "bfloat16")
+    dtype = args.dtype or ("float32" if target.platform == "cpu" and BACKENDS[backend].float32 else "bfloat16")
     checkpoints = [Checkpoint(name) for name in (args.model, args.draft_model) if name]
     configs = [Config.from_json(checkpoint.json("config.json")) for checkpoint in checkpoints]
     backends = [_backend_for(args, config, dtype) for config in configs]  # a draft model must have one too

@@ -1,7 +1,6 @@
 """Turn what callers pass into arrays and numbers, or raise an error that names the argument."""
 
 import functools
-import operator
 import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
@@ -11,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-INT32_MAX = 2**31 - 1
-INT32_MIN = -(2**31)
-FP8_NAMES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}  # as engines write them
+from jaxattn.core import rules
+from jaxattn.core.rules import FP8_NAMES, INT32_MAX, INT32_MIN
 
 type Indices = ArrayLike | Sequence[Any]
 type Floats = ArrayLike | Sequence[Any]
@@ -28,26 +26,13 @@ def static_int(name: str, value: Any, *, minimum: int) -> int:
     """A Python integer that decides shapes or code, and so cannot be traced."""
     if is_traced(value):
         raise TypeError(f"{name} is traced, but must be a Python int: mark it static in jax.jit")
-    try:
-        if isinstance(value, bool):
-            raise TypeError
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an int, got {value!r}") from None
-    if number < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {number}")
-    return number
+    return rules.count(name, value, minimum=minimum)
 
 
 def instance(name: str, value: Any, kind: type, *, see: str = "") -> None:
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}{see and f'; see {see}'}")
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False (static under jax.jit), got {value!r}")
-    return bool(value)
+        hint = f"; see {see}" if see else ""
+        raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}{hint}")
 
 
 def dtype_among(name: str, dtype: DTypeLike, allowed: Collection[np.dtype]) -> np.dtype:
@@ -87,6 +72,11 @@ def tensor(name: str, value: Any, axes: str, dtypes: Collection[np.dtype]) -> ja
     return jnp.asarray(value) if isinstance(value, np.ndarray) else value  # type: ignore[return-value]
 
 
+def booleans(name: str, value: Any, axes: str) -> jax.Array:
+    """The same for an array of bools, which may be a list."""
+    return tensor(name, np.asarray(value) if isinstance(value, list | tuple) else value, axes, [np.dtype(bool)])
+
+
 def indices(name: str, value: Indices, ndim: int) -> jax.Array:
     """An int32 array. Wider integers are accepted, and never wrap round to a valid index."""
     if isinstance(value, jax.ShapeDtypeStruct) and (value.dtype, value.ndim) == (np.int32, ndim):
@@ -100,7 +90,8 @@ def narrowable(name: str, value: Indices, ndim: int) -> jax.Array | np.ndarray:
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {array.dtype}")
     if array.ndim != ndim:
-        raise ValueError(f"{name} must have {ndim} dimension{'s' * (ndim != 1)}, got shape {array.shape}")
+        wanted = "1 dimension" if ndim == 1 else f"{ndim} dimensions"
+        raise ValueError(f"{name} must have {wanted}, got shape {array.shape}")
     if array.size and not np.can_cast(array.dtype, np.int32):
         if is_traced(array):
             lowest = max(INT32_MIN, int(np.iinfo(array.dtype).min))
@@ -119,15 +110,12 @@ def floats(
     array = _array(name, value)
     if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
         raise TypeError(f"{name} must hold real numbers, got {value!r}")
-    if array.shape == (1,) and (1,) not in shapes and () in shapes:
-        array = array.reshape(())
-    if array.shape not in shapes:
-        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, got {array.shape}")
+    if (shape := rules.fitted_shape(name, array.shape, shapes)) != array.shape:
+        array = array.reshape(shape)
     if not is_traced(array):
         with np.errstate(over="ignore"):
             known = np.asarray(array).astype(np.float32)
-        if not (np.isfinite(known) | (logits & (known < 0))).all() or (positive and (known <= 0).any()):
-            raise ValueError(f"{name} must be {'positive and ' * positive}finite in float32, got {value!r}")
+        rules.check_numbers(name, known.ravel().tolist(), positive=positive, logits=logits)
     return _as(array, np.float32)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxattn.core.pool import Pool, PoolData, halves
+from jaxattn.core.pool import Pool, PoolData
 
 type Index = Mapping[str, ArrayLike]
 
@@ -36,11 +36,11 @@ def gather_runs(pool: Pool, array: jax.Array, index: Index, length: int) -> jax.
     """`[Hkv, n * length, D]`: for each of `n` indices, `length` tokens of one page. Outside the pool they are zeros."""
     at = _coordinates(pool, {**index, "head": 0})
     outer = tuple(range(array.ndim - 3))
-    sizes = {"token": length, "head": pool.num_kv_heads, "dim": pool.head_dim}
+    sizes = {"token": length, "head": pool.num_kv_heads, "dim": array.shape[-1]}
     dims = lax.GatherDimensionNumbers((1, 2, 3), outer, tuple(range(array.ndim - 1)))
     runs = lax.gather(array, at, dims, tuple(sizes.get(axis, 1) for axis in pool.axes), mode="fill", fill_value=0)
     by_head = jnp.moveaxis(runs, 2 if pool.layout == "NHD" else 1, 0)
-    return by_head.reshape(pool.num_kv_heads, -1, pool.head_dim)
+    return by_head.reshape(pool.num_kv_heads, -1, array.shape[-1])
 
 
 def scatter(pool: Pool, array: jax.Array, index: Index, values: jax.Array) -> jax.Array:
@@ -67,7 +67,7 @@ def page_index(pool: Pool, pages: jax.Array) -> Index:
 
 
 def gather_kv(pool: Pool, data: PoolData, index: Index) -> tuple[jax.Array, jax.Array]:
-    k, v = halves(data)
+    k, v = pool.k.array_in(data), pool.v.array_in(data)
     return gather(pool, k, {**index, "kv": 0}), gather(pool, v, {**index, "kv": 1})
 
 

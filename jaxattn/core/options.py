@@ -1,113 +1,152 @@
-"""The options of an attention call, checked once and carried as one value."""
+"""The options of an attention call: one table, and the rules that relate them.
+
+The JAX calls, the Torch operators, the Torch backend and the serving layer all read the table. Nothing here calls
+either framework, and `torch.compile` can trace all of it.
+"""
 
 import dataclasses
-import math
-import numbers
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.typing import DTypeLike
+from jaxattn.core import rules
+from jaxattn.core.rules import Shape, Window
 
-from jaxattn.core import checks, fp8
-from jaxattn.core.checks import Floats
-from jaxattn.core.pool import FLOAT_DTYPES
-
-QUERY_DTYPES = (*FLOAT_DTYPES, fp8.E4M3)
-
-type WindowArgument = tuple[int | None, int | None]
+type ValueKind = Literal["flag", "count", "window", "cap", "dtype", "floats", "indices", "booleans"]
+type Given = Mapping[str, Any]  # options by name
 
 
-def static_field() -> Any:
-    """A dataclass field that belongs to a pytree's structure, so that changing it compiles again."""
-    return dataclasses.field(metadata={"static": True})
+class Option(NamedTuple):
+    """One row of the table. `paged_attention` documents what each means.
+
+    Attributes:
+        shapes: For an array, each shape that it may have, as the names of its axes.
+        positive: Whether its numbers must be above 0.
+        logits: Whether its numbers may be -inf.
+        paged_only: Whether `varlen_attention` lacks it.
+        per_call: Whether `serving.Attention` takes it with each call, and not as one of the layer's settings.
+    """
+
+    name: str
+    kind: ValueKind
+    default: Any = None
+    shapes: tuple[tuple[str, ...], ...] = ()
+    positive: bool = False
+    logits: bool = False
+    paged_only: bool = False
+    per_call: bool = False
+
+    @property
+    def is_array(self) -> bool:
+        """An array may be traced. Any other option is static, so that changing it compiles again."""
+        return bool(self.shapes)
+
+    def allowed_shapes(self, sizes: Mapping[str, int]) -> list[Shape]:
+        return [tuple(sizes[axis] for axis in axes) for axes in self.shapes]
+
+    def axes(self, ndim: int) -> tuple[str, ...]:
+        return next(axes for axes in self.shapes if len(axes) == ndim)
+
+
+OPTIONS = (
+    Option("causal", "flag", True),
+    Option("scale", "floats", shapes=((),)),
+    Option("sliding_window", "count"),
+    Option("window", "window"),
+    Option("soft_cap", "cap"),
+    Option("alibi_slopes", "floats", shapes=(("Hq",), ("B", "Hq"))),
+    Option("sinks", "floats", shapes=(("Hq",),), logits=True),
+    Option("q_scale", "floats", shapes=((), ("B", "Hkv")), positive=True),
+    Option("tree_mask", "booleans", shapes=(("T", "n"),), paged_only=True, per_call=True),
+    Option("tree_positions", "indices", shapes=(("T",),), paged_only=True, per_call=True),
+    Option("out_dtype", "dtype"),
+    Option("return_lse", "flag", False, per_call=True),
+    Option("batch_invariant", "flag", False),
+)
+VARLEN_OPTIONS = tuple(option for option in OPTIONS if not option.paged_only)
+BY_NAME = {option.name: option for option in OPTIONS}
 
 
 @dataclasses.dataclass(frozen=True)
-class Window:
-    """A query at position `p` sees keys `p - left` to `p + right`. `None` is no bound; causal is `right=0`."""
+class Options[Array, DType]:
+    """The checked options, in either framework's types, less those that go into the mask."""
 
-    left: int | None
-    right: int | None
+    scale: Array  # f32 []
+    soft_cap: float | None
+    alibi_slopes: Array | None  # f32 [Hq] or [B, Hq]
+    sinks: Array | None  # f32 [Hq]
+    q_scale: Array | None  # f32 [] or [B, Hkv]
+    out_dtype: DType
+    return_lse: bool
+    batch_invariant: bool
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Options:
-    scale: jax.Array  # f32 []
-    q_scale: jax.Array | None  # f32 [] or [B, Hkv]
-    alibi_slopes: jax.Array | None  # f32 [Hq] or [B, Hq]
-    sinks: jax.Array | None  # f32 [Hq]
-    window: Window = static_field()
-    soft_cap: float | None = static_field()
-    out_dtype: np.dtype = static_field()
-    return_lse: bool = static_field()
-    batch_invariant: bool = static_field()
+    @classmethod
+    def of(cls, checked: Given) -> Self:
+        return cls(**{field.name: checked[field.name] for field in dataclasses.fields(cls)})
 
 
-def parse_options(
-    q: jax.Array,
-    num_requests: int,
-    num_kv_heads: int,
+def pick(arguments: Mapping[str, Any], table: Collection[Option]) -> dict[str, Any]:
+    """The options among a function's arguments. It raises if the function lacks one."""
+    return {option.name: arguments[option.name] for option in table}
+
+
+def read(
+    given: Given,
+    convert: Callable[[Option, Any], Any],
     *,
-    causal: bool = True,
-    scale: Floats | None = None,
-    sliding_window: int | None = None,
-    window: WindowArgument | None = None,
-    soft_cap: float | None = None,
-    alibi_slopes: Floats | None = None,
-    sinks: Floats | None = None,
-    q_scale: Floats | None = None,
-    out_dtype: DTypeLike | None = None,
-    return_lse: bool = False,
-    batch_invariant: bool = False,
-) -> Options:
-    _, heads, head_dim = q.shape
-    if q.dtype == fp8.E4M3 and q_scale is None:
+    head_dim: int,
+    q_dtype: Any,
+    q_is_fp8: bool,
+    table: Collection[Option] = OPTIONS,
+) -> dict[str, Any]:
+    """Every option by name: checked, with its default filled in, and None where it is off.
+
+    `convert` makes the calling framework's array or dtype of a value. `table` holds the options that may be given.
+    """
+    accepted = [option.name for option in table]
+    for name in given:
+        if name not in accepted:
+            raise TypeError(f"got an unexpected keyword argument {name!r}; the options are {', '.join(accepted)}")
+    values = {option.name: given.get(option.name, option.default) for option in OPTIONS}
+    if values["scale"] is None:
+        values["scale"] = head_dim**-0.5
+    if values["out_dtype"] is None:
+        values["out_dtype"] = "bfloat16" if q_is_fp8 else q_dtype
+    checked = {option.name: _read_one(option, values[option.name], convert) for option in OPTIONS}
+
+    if q_is_fp8 and checked["q_scale"] is None:
         raise ValueError("q is float8_e4m3fn, so q_scale is required; pass q_scale=1.0 if q was not scaled")
-    if out_dtype is None:
-        out_dtype = jnp.bfloat16 if q.dtype == fp8.E4M3 else q.dtype
-    slope_shapes = [(heads,), (num_requests, heads)]
-    scale_shapes = [(), (num_requests, num_kv_heads)]
-    return Options(
-        scale=checks.floats("scale", head_dim**-0.5 if scale is None else scale, [()]),
-        q_scale=None if q_scale is None else checks.floats("q_scale", q_scale, scale_shapes, positive=True),
-        alibi_slopes=None if alibi_slopes is None else checks.floats("alibi_slopes", alibi_slopes, slope_shapes),
-        sinks=None if sinks is None else checks.floats("sinks", sinks, [(heads,)], logits=True),
-        window=_parse_window(checks.flag("causal", causal), sliding_window, window),
-        soft_cap=_parse_soft_cap(soft_cap),
-        out_dtype=checks.dtype_among("out_dtype", out_dtype, FLOAT_DTYPES),
-        return_lse=checks.flag("return_lse", return_lse),
-        batch_invariant=checks.flag("batch_invariant", batch_invariant),
-    )
+    if checked["sliding_window"] is not None and checked["window"] is not None:
+        both = f"{values['sliding_window']!r} and {values['window']!r}"
+        raise ValueError(f"give sliding_window or window, not both; got {both}")
+    if checked["tree_mask"] is None and checked["tree_positions"] is not None:
+        raise ValueError("tree_positions needs a tree_mask")
+    if checked["tree_mask"] is not None and window_of(checked)[1] != 0:
+        raise ValueError("tree_mask says which new tokens are seen, so it needs causal=True")
+    return checked
 
 
-def _parse_window(causal: bool, sliding_window: int | None, window: WindowArgument | None) -> Window:
-    if sliding_window is not None:
-        if window is not None:
-            raise ValueError(f"give sliding_window or window, not both; got {sliding_window!r} and {window!r}")
-        window = (checks.static_int("sliding_window", sliding_window, minimum=1) - 1, 0)
-    if window is None:
-        window = (None, None)
-    if not isinstance(window, tuple | list) or len(window) != 2:
-        raise TypeError(f"window must be a pair (left, right), got {window!r}")
-    left, right = (_parse_distance(side, value) for side, value in zip(("left", "right"), window, strict=True))
-    return Window(left, 0 if causal else right)
-
-
-def _parse_distance(side: str, value: int | None) -> int | None:
+def _read_one(option: Option, value: Any, convert: Callable[[Option, Any], Any]) -> Any:
+    if option.kind == "flag":
+        return rules.flag(option.name, value)
     if value is None:
         return None
-    distance = checks.static_int(f"window's {side} distance (None for no bound)", value, minimum=0)
-    return distance if distance < checks.INT32_MAX else None
+    if option.kind == "count":
+        return min(rules.count(option.name, value, minimum=1), rules.INT32_MAX + 1)  # no request has more keys
+    if option.kind == "window":
+        return rules.window(option.name, value)
+    if option.kind == "cap":
+        return rules.cap(option.name, value)
+    return convert(option, value)
 
 
-def _parse_soft_cap(soft_cap: float | None) -> float | None:
-    if soft_cap is None:
-        return None
-    if isinstance(soft_cap, bool) or not isinstance(soft_cap, numbers.Real):
-        raise TypeError(f"soft_cap must be a Python number (static under jax.jit) or None, got {soft_cap!r}")
-    if not 0 <= soft_cap < math.inf:
-        raise ValueError(f"soft_cap must be positive and finite, or None or 0 for off; got {soft_cap}")
-    return float(soft_cap) or None
+def window_of(checked: Given) -> Window:
+    """How far to the left and to the right a query sees, by `causal`, `sliding_window` and `window` together."""
+    if checked["sliding_window"] is not None:
+        return rules.window("window", (checked["sliding_window"] - 1, 0))
+    left, right = checked["window"] or (None, None)
+    return left, 0 if checked["causal"] else right
+
+
+def in_use(checked: Given) -> list[str]:
+    """The names of the options that differ from the table's defaults."""
+    return [option.name for option in OPTIONS if checked[option.name] is not option.default]

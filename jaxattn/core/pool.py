@@ -2,34 +2,52 @@
 
 import dataclasses
 import math
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.core import checks, fp8
+from jaxattn.core import checks, fp8, rules
 
 type PoolData = jax.Array | tuple[jax.Array, jax.Array]
 
 FLOAT_DTYPES = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
+QUERY_DTYPES = (*FLOAT_DTYPES, fp8.E4M3)
 CACHE_DTYPES = FLOAT_DTYPES + fp8.FORMATS
-DTYPE_NAMES = {"auto": None} | {name: jnp.dtype(full) for name, full in checks.FP8_NAMES.items()}
+DTYPE_NAMES = {"auto": None} | {name: jnp.dtype(full) for name, full in rules.FP8_NAMES.items()}
 
 
 def axis_names(layout: str, kv_axis: int | None, stacked: bool) -> tuple[str, ...]:
-    if layout not in ("NHD", "HND"):
-        raise ValueError(f"layout must be 'NHD' or 'HND', got {layout!r}")
-    if isinstance(kv_axis, bool) or kv_axis not in (0, 1, None):
-        raise ValueError(f"kv_axis must be 0, 1 or None, got {kv_axis!r}")
+    rules.check_layout(layout, kv_axis)
     outer = {0: ("kv", "page"), 1: ("page", "kv"), None: ("page",)}[kv_axis]
     inner = ("token", "head") if layout == "NHD" else ("head", "token")
-    return ("layer",) * stacked + outer + inner + ("dim",)
+    axes = (*outer, *inner, "dim")
+    return ("layer", *axes) if stacked else axes
 
 
 def check_head_dim(head_dim: int) -> None:
     if not 16 <= head_dim <= 256 or head_dim % 8:
         raise ValueError(f"head_dim must be a multiple of 8 from 16 to 256, got {head_dim}")
+
+
+class Half(NamedTuple):
+    """Where a pool keeps its keys, or its values. The two are described apart, and a kernel assumes no relation.
+
+    Offsets and strides count elements, and an axis that the layout lacks has a stride of 0.
+    """
+
+    array: int  # which of the pool's arrays: 1 for the V of a pair, and otherwise 0
+    offset: int  # from the start of that array
+    layer_stride: int
+    page_stride: int
+    token_stride: int
+    head_stride: int
+    width: int  # of a head, whose elements are adjacent
+
+    def array_in(self, data: PoolData) -> jax.Array:
+        """A fused array is given whole, because slicing it would copy it."""
+        return data[self.array] if isinstance(data, tuple) else data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,11 +64,11 @@ class Pool:
     num_layers: int | None
 
     def __post_init__(self) -> None:
-        axis_names(self.layout, self.kv_axis, False)
+        rules.check_layout(self.layout, self.kv_axis)
         check_head_dim(self.head_dim)
         checks.static_int("page_size", self.page_size, minimum=1)
         checks.static_int("num_kv_heads", self.num_kv_heads, minimum=1)
-        if self.num_slots > checks.INT32_MAX:
+        if self.num_slots > rules.INT32_MAX:
             raise ValueError(f"num_pages * page_size must be below 2**31, got {self.num_pages} * {self.page_size}")
 
     @classmethod
@@ -72,9 +90,20 @@ class Pool:
         return self.num_pages * self.page_size
 
     @property
-    def page_elements(self) -> int:
-        """The size of one page of K, or of V."""
-        return self.page_size * self.num_kv_heads * self.head_dim
+    def k(self) -> Half:
+        return Half(
+            array=0,
+            offset=0,
+            layer_stride=self.stride("layer"),
+            page_stride=self.stride("page"),
+            token_stride=self.stride("token"),
+            head_stride=self.stride("head"),
+            width=self.head_dim,
+        )
+
+    @property
+    def v(self) -> Half:
+        return self.k._replace(array=1 if self.kv_axis is None else 0, offset=self.stride("kv"))
 
     @property
     def quantised(self) -> bool:
@@ -102,6 +131,6 @@ class Pool:
         return math.prod(self.shape[self.axes.index(axis) + 1 :]) if axis in self.axes else 0
 
 
-def halves(data: PoolData) -> tuple[jax.Array, jax.Array]:
-    """The arrays that hold K and V. A fused array is given twice, because slicing it would copy it."""
-    return data if isinstance(data, tuple) else (data, data)
+def first_array(data: PoolData) -> jax.Array:
+    """The fused array, or the K of a pair. It says where a cache is."""
+    return data[0] if isinstance(data, tuple) else data

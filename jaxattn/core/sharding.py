@@ -12,7 +12,8 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxattn.core import checks, indexing
+from jaxattn.core import checks, indexing, rules
+from jaxattn.core.metadata import first_true
 from jaxattn.core.pool import Pool, PoolData
 
 type Axes = str | tuple[str, ...] | None
@@ -26,6 +27,7 @@ class CacheSharding:
     Page numbers stay global. Where pages are divided, each device holds an equal run of them, in the mesh's order.
 
     Attributes:
+        mesh: The devices.
         heads: Each device has some KV heads, and attends for their query heads. If there are fewer KV heads than
             devices, each is stored on several.
         requests: Each device has a pool of its own, and an equal share of the batch's requests and of its rows.
@@ -46,7 +48,7 @@ class CacheSharding:
     def __post_init__(self) -> None:
         if not isinstance(self.mesh, Mesh):
             raise TypeError(f"mesh must be a jax.sharding.Mesh, got {type(self.mesh).__name__}")
-        if checks.flag("consecutive", self.consecutive) and not self.context:
+        if rules.flag("consecutive", self.consecutive) and not self.context:
             raise ValueError("consecutive is for a cache that is sharded by context")
         used = [name for axes in (self.heads, self.requests, self.context) for name in names(axes)]
         if len(set(used)) < len(used) or not set(used) <= set(self.mesh.axis_names):
@@ -115,10 +117,12 @@ class CacheSharding:
         mapped = jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False)
         return mapped(*jax.tree.map(placed, specs, tuple(tree for tree, _ in pairs)))
 
-    def check_batch(self, pool: Pool, num_tokens: int | None, starts: np.ndarray, *requests: np.ndarray) -> None:
-        """Each request's rows and pages must be within its devices' reach. `requests`: the lengths and the table."""
+    def check_batch(
+        self, pool: Pool, num_tokens: int | None, starts: np.ndarray, seq_lens: np.ndarray, table: np.ndarray
+    ) -> None:
+        """Each request's rows and pages must be within its devices' reach."""
         shares, each = self.size(self.requests), self.size(self.context)
-        for request, (length, pages) in enumerate(zip(*requests, strict=True)):
+        for request, (length, pages) in enumerate(zip(seq_lens, table, strict=True)):
             share, used = request * shares // (len(starts) - 1), pages[: -(-length // pool.page_size)]
             devices = used[used >= 0] // self.local(pool).num_pages
             if (devices // each != share).any():
@@ -127,14 +131,16 @@ class CacheSharding:
                 raise ValueError(
                     f"request {request}: its pages on each device must be consecutive, got {used.tolist()}"
                 )
-            first, stop, rows = *starts[request : request + 2], (num_tokens or 0) // shares
+            first, stop = starts[request], starts[request + 1]
+            rows = (num_tokens or 0) // shares
             if rows and length > 0 and first < stop and not share * rows <= first < stop <= (share + 1) * rows:
                 raise ValueError(f"request {request} has rows {first} to {stop}, outside its device's; see Batch.stack")
 
     def check_slots(self, pool: Pool, slots: np.ndarray) -> None:
         shares = self.size(self.requests)
         share = np.arange(len(slots)) * shares // max(len(slots), 1)
-        for row in np.flatnonzero((slots >= 0) & (slots // max(pool.num_slots // shares, 1) != share))[:1]:
+        elsewhere = (slots >= 0) & (slots // max(pool.num_slots // shares, 1) != share)
+        if (row := first_true(elsewhere)) is not None:
             raise ValueError(f"slots[{row}] is {slots[row]}, but that row is written to pool {share[row]}")
 
 

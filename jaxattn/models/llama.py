@@ -16,7 +16,7 @@ from jaxattn.attention.calls import paged_attention
 from jaxattn.attention.cascade import cascade_attention
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
-from jaxattn.core.options import static_field
+from jaxattn.core.pytrees import static_field
 from jaxattn.core.sharding import CacheSharding
 from jaxattn.models.config import Config
 

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxattn.attention.calls import paged_problem
-from jaxattn.backends.dispatch import kernels
+from jaxattn.attention.problems import paged_problem
 from jaxattn.backends.planning.schedule import PIECE_OVERHEAD, Job, Piece, Plan, Schedule
 from jaxattn.backends.problem import Lengths
-from jaxattn.backends.selection import choose
+from jaxattn.backends.protocol import TiledBackend
+from jaxattn.backends.registry import GPU_BACKENDS
+from jaxattn.backends.selection import choose, load
 from jaxattn.backends.target import Gpu, Target
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
@@ -22,15 +23,23 @@ def balance(
 ) -> float:
     """The busiest SM's load over the mean, in the worst launch of this `paged_attention` call.
 
-    `backend` is "triton" or "mosaic". Load is counted in blocks of keys, plus one for each piece of work. Where
-    workers share an SM, the busiest are assumed to meet. `batch` must hold values; `q` and the cache may be
-    `jax.ShapeDtypeStruct`s.
+    Load is counted in blocks of keys, plus one for each piece of work. Where workers share an SM, the busiest are
+    assumed to meet.
+
+    Args:
+        q: `[T, Hq, D]`. It may be a `jax.ShapeDtypeStruct`.
+        cache: The cache, whose arrays may be shapes too.
+        batch: The batch, which must hold values.
+        arch: One of `ARCHITECTURES`.
+        backend: `"triton"` or `"mosaic"`.
+        **options: Those of `paged_attention`.
     """
-    if backend not in ("triton", "mosaic"):
-        raise ValueError(f"backend must be 'triton' or 'mosaic', got {backend!r}")
+    if backend not in GPU_BACKENDS:
+        raise ValueError(f"backend must be {' or '.join(map(repr, GPU_BACKENDS))}, got {backend!r}")
     described, problem = card(arch), paged_problem(q, cache, batch, **options)
     target = Target("gpu", described.name, described.gpu)
-    chosen = kernels(choose(backend, target, problem).require(), target)
+    chosen = load(choose(backend, target, problem).require(), target)
+    assert isinstance(chosen, TiledBackend)
     if not problem.q.size or not batch.num_requests:
         return 1.0
     jobs, ratios = [job for _, job in chosen.jobs(problem)], [1.0]
@@ -44,10 +53,10 @@ def balance(
 def plan_on_host(gpu: Gpu, jobs: Sequence[Job], lengths: Lengths, least_block: int = 8192) -> Plan:
     """What the schedule's kernel gives, in the interpreter, which is quickest with large blocks."""
     from jaxattn.backends.interpret import triton as interpreter  # Triton is optional
-    from jaxattn.backends.triton import scheduling as planning
+    from jaxattn.backends.triton import scheduling
 
-    launch = planning.schedule_launch(gpu, jobs, lengths, least_block)
-    return planning.read_plan(interpreter.run_on_host(launch))
+    launch = scheduling.schedule_launch(gpu, jobs, lengths, least_block)
+    return scheduling.read_plan(interpreter.run_on_host(launch))
 
 
 def worker_loads(schedule: Schedule, job: Job) -> np.ndarray:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxattn.core import checks
+from jaxattn.core import checks, rules
 from jaxattn.quant import e2m1, layouts
 from jaxattn.quant.common import FLOATS, U8, absmax, compiled, finite, multiple, one_of, rounded
 from jaxattn.quant.e2m1 import MX_BLOCK, NV_BLOCK
@@ -201,7 +201,7 @@ def _layout(scale_layout: str) -> str:
 
 
 def _shuffle(option: str, value: bool, layout: str, name: str, x: jax.Array) -> bool:
-    if not checks.flag(option, value):
+    if not rules.flag(option, value):
         return False
     if layout != "128x4":
         raise ValueError(f'{option} needs scale_layout="128x4", got {layout!r}')

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxattn.core import checks, fp8
+from jaxattn.core import checks, fp8, rules
 from jaxattn.quant import e2m1, layouts, routes
 from jaxattn.quant.common import E8M0, F32, FLOATS, U8, compiled, multiple, multiplier, one_of, same_size
 
@@ -60,7 +60,7 @@ def mm_fp4(
     if block not in (e2m1.NV_BLOCK, e2m1.MX_BLOCK):
         raise ValueError(f"block_size must be 16 (NVFP4) or 32 (MXFP4), got {block}")
     multiple("a", a.shape, 1, block // 2)
-    layout = "8x4" if checks.flag("use_8x4_sf_layout", use_8x4_sf_layout) else "128x4"
+    layout = "8x4" if rules.flag("use_8x4_sf_layout", use_8x4_sf_layout) else "128x4"
     a_scales = layouts.scale_bytes("a_descale", a_descale, a.shape, block, layout)
     b_scales = layouts.scale_bytes("b_descale", b_descale, b.shape[::-1], block, "128x4", transposed=True)
     if one_of("backend", backend, _BACKENDS) == "trtllm":

@@ -13,7 +13,7 @@ _BAND = tl.constexpr(8)  # tiles of A that run side by side, so that what they r
 
 
 @dataclasses.dataclass(frozen=True)
-class Spec:
+class ProductSpec:
     """All that a kernel knows when it is compiled."""
 
     capability: int

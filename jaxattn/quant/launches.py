@@ -23,7 +23,7 @@ class Operand(NamedTuple):
     group: int = 1  # rows that share a scale
 
 
-class Tile(NamedTuple):
+class ProductTile(NamedTuple):
     k: int
     num_warps: int
     num_stages: int
@@ -36,8 +36,20 @@ def blockscale(
     native = chip.capability >= 89
     inputs = Operand(x, x_scales, _fitted(len(x)) if few else 128 if native else 64)
     weights = Operand(weight, weight_scales, 64 if few else 128, 1 if len(weight_scales) == len(weight) else 128)
-    tile = Tile(128, 4 if few else 8, 4 if few or chip.roomy else 3)
-    return _run(kernels.blockscale_kernel, inputs, weights, {}, weight.shape[1], 128, tile, few, native, dtype, gpu)
+    tile = ProductTile(128, 4 if few else 8, 4 if few or chip.roomy else 3)
+    return _run(
+        kernels.blockscale_kernel,
+        inputs,
+        weights,
+        {},
+        k=weight.shape[1],
+        block=128,
+        tile=tile,
+        swap=few,
+        native=native,
+        dtype=dtype,
+        gpu=gpu,
+    )
 
 
 def fp4(
@@ -54,9 +66,20 @@ def fp4(
     few = len(x) <= _FEW_ROWS and not native  # block-scaled tcgen05 takes whole 128x4 tiles of scales
     inputs = Operand(x, x_scales, _fitted(len(x)) if few else 128)
     weights = Operand(weight, weight_scales, 128 if native else 64)
-    tile = Tile(256, 4, 4) if native else Tile(128, 4 if few else 8, 3)
-    k = 2 * weight.shape[1]
-    return _run(kernels.fp4_kernel, inputs, weights, {"Alpha": alpha}, k, block, tile, few, native, dtype, gpu)
+    tile = ProductTile(256, 4, 4) if native else ProductTile(128, 4 if few else 8, 3)
+    return _run(
+        kernels.fp4_kernel,
+        inputs,
+        weights,
+        {"Alpha": alpha},
+        k=2 * weight.shape[1],
+        block=block,
+        tile=tile,
+        swap=few,
+        native=native,
+        dtype=dtype,
+        gpu=gpu,
+    )
 
 
 def _fitted(rows: int) -> int:
@@ -68,9 +91,10 @@ def _run(
     inputs: Operand,
     weights: Operand,
     extra: dict[str, jax.Array],
+    *,
     k: int,
     block: int,
-    tile: Tile,
+    tile: ProductTile,
     swap: bool,
     native: bool,
     dtype: np.dtype,
@@ -83,7 +107,7 @@ def _run(
     # Few tiles would leave SMs idle, and with them the memory bandwidth that decides a small product's time.
     while 2 * splits * tiles <= chip.num_sms and steps % 2 == 0 and steps >= 2 * _LEAST_STEPS:
         splits, steps = 2 * splits, steps // 2
-    spec = kernels.Spec(
+    spec = kernels.ProductSpec(
         capability=chip.capability,
         a_rows=len(a.values),
         b_rows=len(b.values),

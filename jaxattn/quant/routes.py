@@ -4,16 +4,16 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxattn.backends.platforms import watched
+from jaxattn.backends.selection import refusal
+from jaxattn.backends.target import Gpu, current_target
 from jaxattn.quant.common import BF16, F32
-
-if TYPE_CHECKING:
-    from jaxattn.backends.target import Gpu
 
 KERNEL_BACKENDS = ("triton", "triton-interpret")
 
@@ -21,7 +21,7 @@ KERNEL_BACKENDS = ("triton", "triton-interpret")
 @dataclasses.dataclass(frozen=True)
 class Route:
     platform: str
-    gpu: "Gpu | None"
+    gpu: Gpu | None
     kernel: bool  # our Triton kernel, which is interpreted if there is no GPU
     named: str | None = None  # the backend, unless the choice was ours
 
@@ -33,11 +33,7 @@ class Route:
         )
 
 
-def choose(backend: str, weight: jax.Array, xla_suffices: Callable[["Gpu"], bool] = lambda gpu: False) -> Route:
-    # The backends import this package, for the cache's fp8.
-    from jaxattn.backends.selection import refusal
-    from jaxattn.backends.target import current_target
-
+def choose(backend: str, weight: jax.Array, xla_suffices: Callable[[Gpu], bool] = lambda gpu: False) -> Route:
     target = current_target(weight)
     kernel = backend in KERNEL_BACKENDS
     if kernel and (reason := refusal(backend, target)):
@@ -55,8 +51,6 @@ def portable(product: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 
     @functools.wraps(product)
     def call(first: jax.Array, *others: Any, route: Route, **options: Any) -> jax.Array:
-        from jaxattn.backends.platforms import watched
-
         if route.named or route.gpu is None:
             first = watched(first, route.named, route.platform)
         on_target = functools.partial(product, first, *others, route=route, **options)

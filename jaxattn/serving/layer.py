@@ -12,10 +12,9 @@ from jaxattn.attention.calls import paged_attention, varlen_attention
 from jaxattn.attention.descale import Descales, per_row
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
-from jaxattn.core import checks, fp8
+from jaxattn.core import checks, fp8, rules
 from jaxattn.core.checks import Floats, Indices
-from jaxattn.core.options import QUERY_DTYPES
-from jaxattn.core.pool import FLOAT_DTYPES
+from jaxattn.core.pool import FLOAT_DTYPES, QUERY_DTYPES
 from jaxattn.core.serialisation import exportable
 from jaxattn.serving.step import Step
 
@@ -124,7 +123,7 @@ class Attention:
 
         if paged:
             assert cache is not None
-            if new and checks.flag("save_kv_cache", save_kv_cache):
+            if new and rules.flag("save_kv_cache", save_kv_cache):
                 cache = cache.write(new[0], new[1], slots, layer=layer, backend=self.backend)
             attention = functools.partial(paged_attention, cache=cache, batch=batch, layer=layer, **tree)
         else:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jaxattn.core import checks
+from jaxattn.core import checks, rules
 
 
 class Move(NamedTuple):
@@ -64,7 +64,7 @@ class PagePool:
     def __init__(self, num_pages: int, page_size: int, *, prefix_caching: bool = True, num_host_pages: int = 0) -> None:
         self.num_pages = checks.static_int("num_pages", num_pages, minimum=0)
         self.page_size = checks.static_int("page_size", page_size, minimum=1)
-        self._caching = checks.flag("prefix_caching", prefix_caching)
+        self._caching = rules.flag("prefix_caching", prefix_caching)
         self._host_free = list(range(checks.static_int("num_host_pages", num_host_pages, minimum=0)))
         self._holders = [0] * self.num_pages
         self._free = collections.OrderedDict.fromkeys(range(self.num_pages))  # the next to go is first

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.cache.batch import Batch
-from jaxattn.core import checks
+from jaxattn.core import checks, rules
 from jaxattn.core.checks import Indices
 from jaxattn.core.ragged import offsets
 from jaxattn.serving.step import Step
@@ -146,7 +146,7 @@ def layers_mapping(windowed: Sequence[bool]) -> list[tuple[int, bool]]:
         >>> sglang.layers_mapping([True, False, True])
         [(0, True), (0, False), (1, True)]
     """
-    kinds = [checks.flag("windowed", kind) for kind in windowed]
+    kinds = [rules.flag("windowed", kind) for kind in windowed]
     return [(kinds[:layer].count(kind), kind) for layer, kind in enumerate(kinds)]
 
 

@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.attention.calls import paged_attention, varlen_attention
+from jaxattn.backends.problem import Result
+from jaxattn.backends.registry import PORTABLE
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.offline.workloads import Workload
 
+HEAD_SIZES = (64, 128, 256)  # those that can be tuned
 _TOLERANCE = 2e-2  # for each token: twice what either backend is allowed in bfloat16
 _LSE_TOLERANCE = 1e-3
 _REPEATS = 20
@@ -38,7 +41,7 @@ class Check:
         arguments = poisoned(check.workload)
         attend = jax.jit(functools.partial(check._attend, backend))
         got = attend(*arguments)
-        compare(got, jax.jit(functools.partial(check._attend, "xla"))(*arguments))
+        compare(got, jax.jit(functools.partial(check._attend, PORTABLE.name))(*arguments))
         for _ in range(1 if small else _REPEATS):
             if not all(map(np.array_equal, got, attend(*arguments))):
                 raise WrongResult("two runs gave different bits")
@@ -82,10 +85,10 @@ def poisoned(workload: Workload) -> tuple[jax.Array, KVCache, Batch]:
         count, cache.page_size
     )
     nan = jnp.full((count, workload.num_kv_heads, workload.head_dim), jnp.nan, q.dtype)
-    return q, cache.write(nan, nan, slots, backend="xla"), batch
+    return q, cache.write(nan, nan, slots, backend=PORTABLE.name), batch
 
 
-def compare(got: tuple[jax.Array, jax.Array], want: tuple[jax.Array, jax.Array]) -> None:
+def compare(got: Result, want: Result) -> None:
     out, lse, want_out, want_lse = (np.asarray(x, np.float32) for x in (*got, *want))
     error = np.max(np.linalg.norm(out - want_out, axis=(1, 2)) / np.linalg.norm(want_out, axis=(1, 2)))
     lse_error = np.max(np.abs(lse - want_lse))

@@ -10,21 +10,23 @@ from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from typing import Any
 
 from jaxattn.backends import verdicts
-from jaxattn.backends.dispatch import kernels
-from jaxattn.backends.selection import refusal
+from jaxattn.backends.protocol import TiledBackend
+from jaxattn.backends.registry import INTERPRETERS
+from jaxattn.backends.selection import load, refusal
 from jaxattn.backends.target import current_target
 from jaxattn.tuning.check import CHECKS, WrongResult
 from jaxattn.tuning.sweep import sweep
 
 
 def main(stage: str, backend: str, head_dims: list[int], record: Callable[..., None]) -> None:
-    target, small = current_target(), backend.endswith("-interpret")
+    target, small = current_target(), backend in INTERPRETERS
     record(device=verdicts.device_key(target), refusal=(reason := refusal(backend, target)))
     if reason:
         return
     if stage == "check":
         with ThreadPoolExecutor(4) as pool:
-            run_checks(backend, list(CHECKS)[: 1 if small else None], pool, record, small=small)
+            names = list(CHECKS)
+            run_checks(backend, names[:1] if small else names, pool, record, small=small)
     else:
         for head_dim in head_dims:
             run_sweep(backend, head_dim, record, small=small, profile=not small)
@@ -49,7 +51,9 @@ def run_checks(backend: str, names: Sequence[str], pool: Executor, record: Calla
 
 
 def run_sweep(backend: str, head_dim: int, record: Callable[..., None], *, small: bool, profile: bool) -> None:
-    for found in sweep(kernels(backend, current_target()), head_dim, small=small, profile=profile):
+    tiled = load(backend, current_target())
+    assert isinstance(tiled, TiledBackend)
+    for found in sweep(tiled, head_dim, small=small, profile=profile):
         record(
             launch=found.launch,
             winner=dataclasses.asdict(found.winner),

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxattn.backends import verdicts
+from jaxattn.backends.registry import BACKENDS, INTERPRETERS, PORTABLE
 from jaxattn.tuning.process import run_limited
 
 _CHILD = [sys.executable, "-m", "jaxattn.tuning.child"]
@@ -27,7 +28,7 @@ class Outcome:
 
 def run_stage(stage: str, backend: str, head_dims: Sequence[int], seconds: float) -> Outcome:
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    environment |= {"JAX_PLATFORMS": "cpu"} if backend.endswith("-interpret") else {}
+    environment |= {"JAX_PLATFORMS": "cpu"} if backend in INTERPRETERS else {}
     with tempfile.TemporaryDirectory() as folder:
         results, log = Path(folder, "results.jsonl"), Path(folder, "log.txt")
         results.touch()
@@ -41,8 +42,9 @@ def tune(backends: Sequence[str], head_dims: Sequence[int], seconds: float, *, d
     """Whether each backend that can run here passed. A dry run uses the interpreters, and stores nothing."""
     passed, refusals = [], []
     for backend in backends:
-        name = f"{backend}-interpret" if dry_run else backend
-        _say(f"{name}: checking against xla...")
+        name = BACKENDS[backend].interpreter if dry_run else backend
+        assert name is not None
+        _say(f"{name}: checking against {PORTABLE.name}...")
         check = run_stage("check", name, head_dims, seconds)
         if not check.findings:
             raise OSError(f"the check {check.status} before it found a device: {_tail(check.log, 1)}")
@@ -82,7 +84,7 @@ def _sweep(name: str, head_dims: Sequence[int], seconds: float) -> dict[str, dic
         times = f"{found['winner_us']:.1f} us a layer; the default takes {found['default_us']:.1f}"
         if found.get("clock") == "wall":
             times += "; by the wall clock, since the profiler did not work"
-        _say(f"  {found['launch']}: {tile} ({'interpreted' if name.endswith('-interpret') else times})")
+        _say(f"  {found['launch']}: {tile} ({'interpreted' if name in INTERPRETERS else times})")
         for rival, reason in found["refused"].items():
             _say(f"    not {rival}: {reason}")
     if sweep.status != "passed":

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxattn.attention.calls import paged_problem
-from jaxattn.backends import xla
+from jaxattn.attention.problems import paged_problem
+from jaxattn.backends.protocol import TiledBackend
+from jaxattn.backends.registry import PORTABLE
+from jaxattn.backends.target import current_target
 from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
 from jaxattn.tuning.check import RAGGED, WrongResult, compare, poisoned
 from jaxattn.tuning.layers import Layers
@@ -32,8 +34,8 @@ class Sweep(NamedTuple):
         return best if self.microseconds[best] * _LEAST_GAIN < self.microseconds[self.default] else self.default
 
 
-def sweep(kernels: Any, head_dim: int, *, small: bool, profile: bool) -> Iterator[Sweep]:
-    """`kernels` is a Triton or Mosaic backend. Decode and prefill are swept with a 16-bit cache, and then with fp8."""
+def sweep(kernels: TiledBackend, head_dim: int, *, small: bool, profile: bool) -> Iterator[Sweep]:
+    """Decode and prefill are swept with a 16-bit cache, and then with fp8."""
     for fp8 in (False,) if small else (False, True):
         for wide, name in enumerate(("decode", "prefill")):
             timed, ragged = (dataclasses.replace(w, head_dim=head_dim, fp8=fp8) for w in (GPU_WORKLOADS[name], RAGGED))
@@ -42,16 +44,18 @@ def sweep(kernels: Any, head_dim: int, *, small: bool, profile: bool) -> Iterato
             yield _sweep(kernels, timed, ragged, wide, small, profile)
 
 
-def _sweep(kernels: Any, timed: Workload, ragged: Workload, wide: int, small: bool, profile: bool) -> Sweep:
+def _sweep(kernels: TiledBackend, timed: Workload, ragged: Workload, wide: int, small: bool, profile: bool) -> Sweep:
     launch, default = list(kernels.default_tiles(paged_problem(*timed.shapes())).items())[wide]
-    tiles = [default, *default.rivals()[: 1 if small else None]]
+    rivals = default.rivals()
+    tiles = [default, *(rivals[:1] if small else rivals)]
     layers = Layers(timed, 1 if small else _LAYERS)
     # Without batch invariance the ragged batch would get a taller narrow tile than the one that is being tried.
     problem = paged_problem(*poisoned(ragged), return_lse=True, batch_invariant=not wide)
-    want = xla.attend(problem)
+    portable = PORTABLE.create(current_target())
+    want = portable.attend(portable.plan(problem), problem)
 
     def prepare(tile: Any) -> Any:
-        chosen = dataclasses.replace(kernels, tuned=((launch, tile),))
+        chosen = kernels.with_tiles({launch: dataclasses.asdict(tile)})
         compare(chosen.attend(chosen.plan(problem), problem), want)
         return layers.compile(functools.partial(_attend, chosen))
 
@@ -73,6 +77,6 @@ def _sweep(kernels: Any, timed: Workload, ragged: Workload, wide: int, small: bo
     return Sweep(launch, default, {tile: each.us for tile, each in timings.items()}, refused, timings[default].clock)
 
 
-def _attend(kernels: Any, *arguments: Any) -> jax.Array:
+def _attend(kernels: TiledBackend, *arguments: Any) -> jax.Array:
     problem = paged_problem(*arguments)
     return kernels.attend(kernels.plan(problem), problem)[0]

@@ -6,7 +6,7 @@ import pytest
 
 import jaxattn as ja
 from jaxattn import offline
-from jaxattn.backends import selection, verdicts
+from jaxattn.backends import registry, selection, verdicts
 from jaxattn.backends.target import Gpu, Target
 from tests.cases import Case
 
@@ -22,7 +22,7 @@ def explain(**options):
 def test_a_cpu_gets_xla_and_is_told_why():
     head, _, *others = explain().splitlines()
     assert head == "backend: xla (chosen automatically)"
-    assert len(others) == len(selection.BACKENDS) - 1
+    assert len(others) == len(registry.BACKENDS) - 1
     assert others[1].startswith("not triton: it needs an NVIDIA GPU, and the target is cpu")
 
 
@@ -53,7 +53,7 @@ def test_a_named_backend_that_cannot_run_gives_the_remedy():
 
 def warnings_on(arch, case, backend="auto"):
     arguments = case.q, case.cache(), case.batch()
-    problem, described = ja.attention.calls.paged_problem(*arguments), offline.devices.card(arch)
+    problem, described = ja.attention.problems.paged_problem(*arguments), offline.devices.card(arch)
     with warnings.catch_warnings(record=True, action="always") as caught:
         selection.choose(backend, Target("gpu", described.name, described.gpu), problem).require()
     return [str(warning.message) for warning in caught]

@@ -12,9 +12,10 @@ import pytest
 import jaxattn as ja
 from jaxattn import offline
 from jaxattn.backends import verdicts
-from jaxattn.backends.dispatch import kernels
 from jaxattn.backends.mosaic.backend import MosaicBackend
 from jaxattn.backends.mosaic.tiles import Tile
+from jaxattn.backends.registry import BACKENDS
+from jaxattn.backends.selection import load
 from jaxattn.backends.target import Gpu, Target
 from jaxattn.cli.commands import main
 from jaxattn.tuning import check, child, command
@@ -59,13 +60,13 @@ def test_auto_takes_mosaic_and_its_winners_only_after_it_has_passed(monkeypatch)
     assert main(["tune", "--backend", "mosaic"]) == 0
     assert explain().startswith("backend: mosaic (chosen automatically)")
     case = Case([(1, 9)])
-    problem = ja.attention.calls.paged_problem(case.q, case.cache(), case.batch())
-    assert [tile for tile, _ in kernels("mosaic", H100).jobs(problem)] == [WINNER]
+    problem = ja.attention.problems.paged_problem(case.q, case.cache(), case.batch())
+    assert [tile for tile, _ in load("mosaic", H100).jobs(problem)] == [WINNER]
     assert verdicts.load(dataclasses.replace(H100, gpu=Gpu(90, 60))).verdicts == {}
 
 
 def test_the_shipped_table_counts_as_a_pass_unless_tune_disagrees(monkeypatch):
-    monkeypatch.setattr(verdicts, "MOSAIC_PASSED_ON", {H100.name})
+    monkeypatch.setitem(BACKENDS, "mosaic", dataclasses.replace(BACKENDS["mosaic"], passed_on={H100.name}))
     assert explain().startswith("backend: mosaic")
     verdicts.save(DEVICE, "mosaic", verdicts.WRONG, {})
     assert explain().startswith("backend: triton") and "gives wrong results" in explain()
@@ -91,7 +92,7 @@ def test_a_check_that_goes_badly_withdraws_a_pass(monkeypatch, on_check, told):
     pretend_child(monkeypatch, on_check)
     assert main(["tune", "--backend", "mosaic", "--time-limit", "2"]) == 1
     assert explain().startswith("backend: triton") and told in explain()
-    assert kernels("mosaic", H100).tuned == ()
+    assert load("mosaic", H100).tuned == ()
 
 
 def test_a_check_that_crashes_does_not_hide_a_later_wrong_result(monkeypatch):

@@ -10,12 +10,11 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxattn.backends.distributed import context
-from jaxattn.backends.problem import Pages, Problem
+from jaxattn.backends.problem import Pages, Problem, Result
 from jaxattn.core.checks import numpy_rules
+from jaxattn.core.options import BY_NAME
 from jaxattn.core.pool import PoolData
 from jaxattn.core.sharding import CacheSharding
-
-type _Result = tuple[jax.Array, jax.Array | None]
 
 
 def local_pages(pages: Pages) -> Pages:
@@ -24,7 +23,7 @@ def local_pages(pages: Pages) -> Pages:
 
 
 @numpy_rules
-def attend(run: Callable[[Problem], _Result], problem: Problem) -> _Result:
+def attend(run: Callable[[Problem], Result], problem: Problem) -> Result:
     pages, lengths, options, sharding = problem.pages, problem.lengths, problem.options, problem.pages.sharding
     assert sharding and problem.block_table is not None
     heads, requests = sharding.heads, sharding.requests
@@ -33,7 +32,7 @@ def attend(run: Callable[[Problem], _Result], problem: Problem) -> _Result:
         options = dataclasses.replace(options, q_scale=jnp.repeat(options.q_scale, sharding._copies, axis=1))
         problem = dataclasses.replace(problem, options=options)
 
-    def on_device(whole: Problem) -> _Result:
+    def on_device(whole: Problem) -> Result:
         """The arrays are this device's already, but the sizes and the indices in them are not."""
         local, table, tokens = local_pages(whole.pages), whole.block_table, len(whole.q)
         assert table is not None
@@ -47,15 +46,18 @@ def attend(run: Callable[[Problem], _Result], problem: Problem) -> _Result:
         )
         return _merge_context(run, sharding, part) if sharding.context else run(part)
 
-    by_rank = P(), P(heads), P(requests, heads)
+    def option_spec(path: jax.tree_util.KeyPath, array: jax.Array) -> P:
+        mesh_axes = {"T": requests, "B": requests, "Hq": heads, "Hkv": heads}
+        return P(*(mesh_axes[axis] for axis in BY_NAME[path[0].name].axes(array.ndim)))
+
     specs: Any = dataclasses.replace(
         problem,
         q=P(requests, heads),  # type: ignore[arg-type]
         pages=_specs(pages),
         block_table=P(requests),  # type: ignore[arg-type]
         lengths=jax.tree.unflatten(jax.tree.structure(lengths), [P(), P(requests)]),
-        options=jax.tree.map(lambda x: by_rank[x.ndim], options),
-        tree=jax.tree.map(lambda _: P(requests), problem.tree),
+        options=jax.tree.map_with_path(option_spec, options),
+        mask=jax.tree.map(lambda _: P(requests), problem.mask),
     )
     return sharding.map(on_device, P(requests, heads), (problem, specs))
 
@@ -66,7 +68,7 @@ def _specs(pages: Pages) -> Any:
     return jax.tree.map(lambda x: divided if x.ndim > 1 else P(), pages)
 
 
-def _merge_context(run: Callable[[Problem], _Result], sharding: CacheSharding, problem: Problem) -> _Result:
+def _merge_context(run: Callable[[Problem], Result], sharding: CacheSharding, problem: Problem) -> Result:
     """Attend to this device's pages of each request, and merge with the other devices."""
     options, (starts, query_lens, _) = problem.options, problem.lengths.spans()
     out, lse = context.attend_to_own_pages(run, problem, consecutive=sharding.consecutive)

@@ -32,14 +32,14 @@ _SPAN = 1 << 56  # each buffer sits in the middle of its own span of addresses, 
 
 def run(launch: Launch) -> dict[str, jax.Array]:
     results, operands = launch.results, list(launch.operands)
-    program = _Program(launch.kernel, launch.grid, dict(launch.scalars), launch.compile_time)
+    grid = _Grid(launch.kernel, launch.grid, dict(launch.scalars), launch.compile_time)
     fresh = launch.fresh
 
     def callback(_: Any, outputs: Any, *inputs: Any) -> None:
         buffers = {name: np.asarray(x) for name, x in zip([*operands, *results], [*inputs, *outputs], strict=True)}
         for name in fresh:
             _poison(buffers[name])
-        program.run(_Memory(buffers, writable=set(results)))
+        grid.run(_Memory(buffers, writable=set(results)))
 
     call = buffer_callback(
         callback, list(results.values()), input_output_aliases=launch.aliases, vmap_method="sequential"
@@ -53,8 +53,8 @@ def run_on_host(launch: Launch) -> dict[str, np.ndarray]:
     for name in launch.fresh:
         buffers[name] = np.empty(launch.results[name].shape, launch.results[name].dtype)
         _poison(buffers[name])
-    program = _Program(launch.kernel, launch.grid, dict(launch.scalars), launch.compile_time)
-    program.run(_Memory(buffers, writable=set(launch.results)))
+    grid = _Grid(launch.kernel, launch.grid, dict(launch.scalars), launch.compile_time)
+    grid.run(_Memory(buffers, writable=set(launch.results)))
     return {name: buffers[name] for name in launch.results}
 
 
@@ -126,7 +126,7 @@ class _Memory:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Program:
+class _Grid:
     kernel: Any
     grid: tuple[int, ...]
     scalars: dict[str, np.integer]

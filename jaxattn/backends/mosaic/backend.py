@@ -2,24 +2,25 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxattn.backends.interpret import mosaic as interpreter
-from jaxattn.backends.mosaic import tiles
+from jaxattn.backends.mosaic import limits, tiles
 from jaxattn.backends.mosaic.kernels.attention import attention
 from jaxattn.backends.mosaic.kernels.spec import Operands, Results, Spec
 from jaxattn.backends.mosaic.tiles import Tile
 from jaxattn.backends.planning import jobs as plans
 from jaxattn.backends.planning.schedule import Job, Plan, Schedule
 from jaxattn.backends.problem import Pages, Problem
-from jaxattn.backends.target import Gpu
+from jaxattn.backends.target import Gpu, Target
 from jaxattn.backends.triton.backend import Partials, TritonBackend
-from jaxattn.core.checks import INT32_MAX, numpy_rules
+from jaxattn.core.checks import numpy_rules
 from jaxattn.core.placement import per_device
-from jaxattn.core.pool import Pool, PoolData, halves
+from jaxattn.core.pool import Pool, PoolData
+from jaxattn.core.rules import INT32_MAX
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +28,18 @@ class MosaicBackend:
     """The kernels for one kind of GPU. `tuned` replaces default tiles, by the name of their kind of launch."""
 
     gpu: Gpu
-    interpret: bool = False
     tuned: tuple[tuple[str, Tile], ...] = ()
 
     @classmethod
-    def interpreted(cls) -> Self:
-        return cls(TritonBackend.interpreted().gpu, interpret=True)
+    def for_target(cls, target: Target) -> Self:
+        assert target.gpu is not None
+        return cls(target.gpu)
+
+    def with_tiles(self, tiles: Mapping[str, Mapping[str, int]]) -> Self:
+        return dataclasses.replace(self, tuned=tuple((kind, Tile(**fields)) for kind, fields in tiles.items()))
+
+    def decline(self, problem: Problem) -> str | None:
+        return limits.decline(problem)
 
     def default_tiles(self, problem: Problem) -> dict[str, Tile]:
         """The narrow tile, unless a token's rows are too many for it, and then the wide one."""
@@ -67,8 +74,7 @@ class MosaicBackend:
             scratch = job.max_partials(problem.lengths), tile.rows
             partials = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*scratch, head_dim), scratch))
             kernel = functools.partial(attention, _spec(problem, tile), job.workers)
-            run = functools.partial(interpreter.run, kernel) if self.interpret else kernel
-            results: Results = run(_operands(problem, schedule, grouped), Results(out, lse, *partials))
+            results = self._run(kernel, _operands(problem, schedule, grouped), Results(out, lse, *partials))
             out, lse = results.out, results.lse
             slabs = tile.slab_rows(problem.group), tile.slab_size
             launches.append(Partials(schedule.merges, results.partial, results.partial_lse, *slabs))
@@ -78,23 +84,26 @@ class MosaicBackend:
     def write(self, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
         return self._triton.write(pages, k, v, slots)
 
+    def _run[R](self, kernel: Callable[[Any, R], R], operands: Any, results: R) -> R:
+        return kernel(operands, results)
+
     @property
     def _triton(self) -> TritonBackend:
-        return TritonBackend(self.gpu, self.interpret)
+        return TritonBackend(self.gpu)
 
 
 def _spec(problem: Problem, tile: Tile) -> Spec:
     options, paged = problem.options, problem.block_table is not None
     dtypes = problem.dot_dtype, options.out_dtype
     return Spec(
-        tile, problem.pages.pool, paged, problem.group, *dtypes, options.window, problem.slack, options.soft_cap
+        tile, problem.pages.pool, paged, problem.group, *dtypes, problem.mask.without_arrays(), options.soft_cap
     )
 
 
 def _operands(problem: Problem, schedule: Schedule, grouped: tuple[int, ...]) -> Operands:
     pages, options, table = problem.pages, problem.options, problem.block_table
-    k, v = (x[:, 0] if table is None else _at_least_two_pages(pages.pool, x) for x in halves(pages.data))
-    tree = problem.tree.table if problem.tree else None
+    k, v = (x[:, 0] if table is None else _at_least_two_pages(pages.pool, x) for x in (pages.k_array, pages.v_array))
+    tree = problem.mask.tree
     small = pages.layer, options.scale, options.q_scale, pages.k_scale, pages.v_scale
     flat = (None if x is None else x.reshape(-1) for x in (*small, options.alibi_slopes, options.sinks, tree))
     q = problem.q.astype(problem.dot_dtype).reshape(grouped)

@@ -1,4 +1,4 @@
-"""The calls that the Mosaic kernels take. This module does not import them."""
+"""The calls that the Mosaic kernels take."""
 
 import jax.numpy as jnp
 

@@ -2,7 +2,7 @@
 
 from jaxattn.backends.planning.schedule import Job
 from jaxattn.backends.problem import Problem
-from jaxattn.core.checks import INT32_MAX
+from jaxattn.core.rules import INT32_MAX
 
 _MAX_DECODE_TOKENS = 256
 _MAX_TOKENS_EACH = 8
@@ -27,6 +27,15 @@ def row_ranges(problem: Problem, rows: int) -> list[tuple[int, int]]:
 
 
 def make_job(problem: Problem, rows: tuple[int, int], tile_rows: int, block_keys: int, workers: int) -> Job:
-    options, kv_heads = problem.options, problem.pages.pool.num_kv_heads
-    sizes = *rows, tile_rows, block_keys, workers, problem.group, kv_heads
-    return Job(*sizes, window=options.window, batch_invariant=options.batch_invariant, slack=problem.slack)
+    min_rows, max_rows = rows
+    return Job(
+        min_rows=min_rows,
+        max_rows=max_rows,
+        tile_rows=tile_rows,
+        block_keys=block_keys,
+        workers=workers,
+        group=problem.group,
+        kv_heads=problem.pages.pool.num_kv_heads,
+        mask=problem.mask.without_arrays(),
+        batch_invariant=problem.options.batch_invariant,
+    )

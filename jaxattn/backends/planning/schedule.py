@@ -17,7 +17,7 @@ from typing import NamedTuple
 import jax
 
 from jaxattn.backends.problem import Lengths
-from jaxattn.core.options import Window
+from jaxattn.core.masks import Mask
 
 PIECE_OVERHEAD = 1  # what loading the queries and storing the result cost, in key blocks
 LEAST_SHARE = 4  # a worker takes at least this many key blocks, overhead included
@@ -70,9 +70,8 @@ class Job:
     workers: int
     group: int
     kv_heads: int
-    window: Window
+    mask: Mask  # without its arrays
     batch_invariant: bool
-    slack: int = 0  # Problem.slack
 
     def max_tiles(self, lengths: Lengths) -> int:
         rows = lengths.num_tokens * self.group

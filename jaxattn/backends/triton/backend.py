@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,26 +11,22 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from jaxattn.backends.interpret import triton as interpreter
 from jaxattn.backends.planning import jobs as plans
 from jaxattn.backends.planning.schedule import Job, Plan, Schedule
-from jaxattn.backends.problem import Lengths, Pages, Problem
-from jaxattn.backends.target import Gpu
-from jaxattn.backends.triton import cuda
-from jaxattn.backends.triton import scheduling as planning
+from jaxattn.backends.problem import Lengths, Pages, Problem, Result
+from jaxattn.backends.target import Gpu, Target
+from jaxattn.backends.triton import cuda, scheduling
 from jaxattn.backends.triton.kernels.attention import attention_kernel
 from jaxattn.backends.triton.kernels.merge import merge_kernel
-from jaxattn.backends.triton.kernels.spec import AttentionSpec, MergeSpec, PartialSpec, PoolSpec
+from jaxattn.backends.triton.kernels.spec import AttentionSpec, HalfSpec, HeadSpec, MergeSpec, PartialSpec, PoolSpec
 from jaxattn.backends.triton.kernels.write import write_kernel
 from jaxattn.backends.triton.launch import Launch, type_name
-from jaxattn.backends.triton.tiles import Tile, narrow_tile, wide_tile
+from jaxattn.backends.triton.tiles import TritonTile, narrow_tile, wide_tile
 from jaxattn.core import fp8
 from jaxattn.core.hoist import hoisted
 from jaxattn.core.placement import per_device
-from jaxattn.core.pool import PoolData, halves
+from jaxattn.core.pool import Half, Pool, PoolData
 
-# The interpreter runs an H100's tiles on a few SMs, so that small inputs are cut and merged too.
-_INTERPRETED_GPU = Gpu(capability=90, num_sms=3)
 _MAX_NARROW_ROWS = 64
 _WRITE_ELEMENTS = 2048  # per program
 
@@ -61,22 +57,31 @@ class TritonBackend:
     """The kernels for one kind of GPU. `tuned` replaces default tiles, by the name of their kind of launch."""
 
     gpu: Gpu
-    interpret: bool = False
-    tuned: tuple[tuple[str, Tile], ...] = ()
+    tuned: tuple[tuple[str, TritonTile], ...] = ()
 
     @classmethod
-    def interpreted(cls) -> Self:
-        return cls(_INTERPRETED_GPU, interpret=True)
+    def for_target(cls, target: Target) -> Self:
+        assert target.gpu is not None
+        return cls(target.gpu)
 
-    def default_tiles(self, problem: Problem) -> dict[str, Tile]:
+    def with_tiles(self, tiles: Mapping[str, Mapping[str, int]]) -> Self:
+        return dataclasses.replace(self, tuned=tuple((kind, TritonTile(**fields)) for kind, fields in tiles.items()))
+
+    def decline(self, problem: Problem) -> None:
+        return None
+
+    def default_tiles(self, problem: Problem) -> dict[str, TritonTile]:
         """The narrow tile, for requests that bandwidth limits, and the wide one for the rest."""
         pool, dot_dtype = problem.pages.pool, _dot_dtype(problem)
-        sizes = triton.next_power_of_2(pool.head_dim), pool.dtype.itemsize, dot_dtype.itemsize
+        block_dim, kv_bytes, dot_bytes = triton.next_power_of_2(pool.head_dim), pool.dtype.itemsize, dot_dtype.itemsize
         rows = min(max(triton.next_power_of_2(plans.narrow_rows(problem, _MAX_NARROW_ROWS)), 16), _MAX_NARROW_ROWS)
-        kind = f"of {pool.head_dim}, {8 * sizes[1]}-bit keys, {8 * sizes[2]}-bit products"
-        return {f"{rows} rows {kind}": narrow_tile(self.gpu, rows, *sizes), f"wide {kind}": wide_tile(self.gpu, *sizes)}
+        kind = f"of {pool.head_dim}, {8 * kv_bytes}-bit keys, {8 * dot_bytes}-bit products"
+        return {
+            f"{rows} rows {kind}": narrow_tile(self.gpu, rows, block_dim, kv_bytes, dot_bytes),
+            f"wide {kind}": wide_tile(self.gpu, block_dim, kv_bytes, dot_bytes),
+        }
 
-    def jobs(self, problem: Problem) -> list[tuple[Tile, Job]]:
+    def jobs(self, problem: Problem) -> list[tuple[TritonTile, Job]]:
         chosen = [dict(self.tuned).get(kind, tile) for kind, tile in self.default_tiles(problem).items()]
         return [
             (tile, plans.make_job(problem, served, tile.rows, tile.keys, self.gpu.num_sms * tile.workers_per_sm))
@@ -93,17 +98,13 @@ class TritonBackend:
     @functools.partial(jax.jit, static_argnums=0, static_argnames="jobs")
     @per_device
     def _schedule(self, lengths: Lengths, *, jobs: tuple[Job, ...]) -> Plan:
-        launch = planning.schedule_launch(self.gpu, jobs, lengths)
-        if self.interpret:
-            return planning.read_plan(self._run(launch))
-        # On another platform `PortableBackend` needs no schedule, but this is traced outside its choice.
-        unused = functools.partial(jax.tree.map, jnp.zeros_like, launch.results)
-        return planning.read_plan(jax.lax.platform_dependent(cuda=functools.partial(self._run, launch), default=unused))
+        launch = scheduling.schedule_launch(self.gpu, jobs, lengths)
+        return scheduling.read_plan(self._run_schedule(launch))
 
     @functools.partial(jax.jit, static_argnums=0)
     @per_device
-    def attend(self, plan: Plan, problem: Problem) -> tuple[jax.Array, jax.Array | None]:
-        shape, options = problem.q.shape, problem.options
+    def attend(self, plan: Plan, problem: Problem) -> Result:
+        shape, options = problem.out_shape, problem.options
         out: Any = jax.ShapeDtypeStruct(shape, options.out_dtype)
         lse: Any = jax.ShapeDtypeStruct(shape[:2], jnp.float32) if options.return_lse else None
         launches = []
@@ -115,7 +116,7 @@ class TritonBackend:
 
     def merge(
         self, problem: Problem, owned: jax.Array, launches: Sequence[Partials], out: jax.Array, lse: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array | None]:
+    ) -> Result:
         """Finish the cut items of one or two launches, and fill the rows outside `owned`."""
         pool = self._pool_spec(problem.pages)
         first, wide = launches[0], launches[1] if len(launches) > 1 else None
@@ -135,7 +136,9 @@ class TritonBackend:
             outputs={"Out": out, "Lse": lse},
             scalars={"num_tokens": np.int32(problem.lengths.num_tokens), "first_wide": np.int32(first.programs)},
             constants={
-                "S": MergeSpec(pool.kv_heads, pool.head_dim, pool.block_dim, problem.group, pool.capability),
+                "S": MergeSpec(
+                    pool.kv_heads, problem.group, HeadSpec(pool.v.width, pool.v.block_width), pool.capability
+                ),
                 "FIRST": first.spec,
                 "WIDE": wide.spec if wide else None,
             },
@@ -149,13 +152,12 @@ class TritonBackend:
     @per_device
     def write(self, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
         spec, is_pair = self._pool_spec(pages), isinstance(pages.data, tuple)
-        block_rows = _WRITE_ELEMENTS // spec.block_dim
-        k_pool, v_pool = halves(pages.data)
+        block_rows = _WRITE_ELEMENTS // spec.k.block_width
         launch = Launch(
             write_kernel,
             grid=(triton.cdiv(len(slots) * spec.kv_heads, block_rows),),
             inputs={"NewK": k, "NewV": v, "Slots": slots, "Layer": pages.layer, **_scales(pages)},
-            outputs={"K": k_pool, "V": v_pool if is_pair else None},
+            outputs={"K": pages.k_array, "V": pages.v_array if is_pair else None},
             scalars={"num_tokens": np.int32(len(slots)), **_pool_scalars(pages)},
             constants={"S": spec, "BLOCK_ROWS": block_rows},
             num_warps=4,
@@ -164,44 +166,44 @@ class TritonBackend:
         return (results["K"], results["V"]) if is_pair else results["K"]
 
     def _run(self, launch: Launch) -> dict[str, jax.Array]:
-        return interpreter.run(launch) if self.interpret else cuda.run(launch, self.gpu)
+        return cuda.run(launch, self.gpu)
+
+    def _run_schedule(self, launch: Launch) -> dict[str, jax.Array]:
+        """On another platform `PortableBackend` needs no schedule, but this is traced outside its choice."""
+        unused = functools.partial(jax.tree.map, jnp.zeros_like, launch.results)
+        return jax.lax.platform_dependent(cuda=functools.partial(self._run, launch), default=unused)
 
     def _pool_spec(self, pages: Pages) -> PoolSpec:
         pool = pages.pool
         return PoolSpec(
             kv_heads=pool.num_kv_heads,
-            head_dim=pool.head_dim,
-            block_dim=triton.next_power_of_2(pool.head_dim),
             page_size=pool.page_size,
-            page_elements=pool.page_elements,
-            page_step=pool.stride("page") // pool.page_elements,
-            token_stride=pool.stride("token"),
-            head_stride=pool.stride("head"),
+            k=_half_spec(pool, pool.k, pages.k_scale),
+            v=_half_spec(pool, pool.v, pages.v_scale),
             e5m2=pool.dtype == fp8.E5M2,
-            k_scale_stride=pages.k_scale.ndim,
-            v_scale_stride=pages.v_scale.ndim,
             capability=self.gpu.capability,
         )
 
-    def _attention_launch(self, problem: Problem, tile: Tile, job: Job, schedule: Schedule, outputs: dict) -> Launch:
+    def _attention_launch(
+        self, problem: Problem, tile: TritonTile, job: Job, schedule: Schedule, outputs: dict
+    ) -> Launch:
         pages, options, table = problem.pages, problem.options, problem.block_table
         dot_dtype, slopes = _dot_dtype(problem), options.alibi_slopes
         spec = AttentionSpec(
-            **dataclasses.asdict(self._pool_spec(pages)),
+            **vars(self._pool_spec(pages)),
             group=problem.group,
             tile_rows=tile.rows,
             block_keys=tile.keys,
             dot_dtype=tl.str_to_ty(type_name(dot_dtype), None),
             normalise_q=problem.q.dtype == jnp.bfloat16 and dot_dtype == jnp.float16,
-            left=options.window.left,
-            right=options.window.right,
-            slack=problem.slack,
+            left=problem.mask.left,
+            right=problem.mask.right,
+            max_shift=problem.mask.max_shift,
             soft_cap=options.soft_cap,
             q_scale_stride=int(options.q_scale is not None and options.q_scale.ndim == 2),
             slope_stride=slopes.shape[1] if slopes is not None and slopes.ndim == 2 else 0,
         )
         partials = job.max_partials(problem.lengths), tile.rows
-        k, v = halves(pages.data)
         return Launch(
             attention_kernel,
             grid=(job.workers,),
@@ -209,8 +211,8 @@ class TritonBackend:
                 "WorkerStarts": schedule.worker_starts,
                 "Pieces": schedule.pieces,
                 "Q": problem.q,
-                "K": k,
-                "V": v,
+                "K": pages.k_array,
+                "V": pages.v_array,
                 "Table": table,
                 "KeyStarts": problem.lengths.key_start_loc,
                 "Layer": pages.layer,
@@ -219,11 +221,11 @@ class TritonBackend:
                 **_scales(pages),
                 "Slopes": slopes,
                 "Sinks": options.sinks,
-                "Tree": problem.tree.table if problem.tree else None,
+                "Tree": problem.mask.tree,
             },
             outputs={
                 **outputs,
-                "Partial": jax.ShapeDtypeStruct((*partials, spec.head_dim), jnp.float32),
+                "Partial": jax.ShapeDtypeStruct((*partials, spec.v.width), jnp.float32),
                 "PartialLse": jax.ShapeDtypeStruct(partials, jnp.float32),
             },
             scalars={
@@ -248,12 +250,28 @@ def _scales(pages: Pages) -> dict[str, jax.Array]:
     return {"KScale": pages.k_scale, "VScale": pages.v_scale}
 
 
+def _page_elements(pool: Pool, half: Half) -> int:
+    return pool.page_size * pool.num_kv_heads * half.width
+
+
+def _half_spec(pool: Pool, half: Half, scale: jax.Array) -> HalfSpec:
+    return HalfSpec(
+        width=half.width,
+        block_width=triton.next_power_of_2(half.width),
+        page_elements=_page_elements(pool, half),
+        page_step=half.page_stride // _page_elements(pool, half),
+        token_stride=half.token_stride,
+        head_stride=half.head_stride,
+        scale_stride=scale.ndim,
+    )
+
+
 def _pool_scalars(pages: Pages) -> dict[str, np.integer]:
     """Offsets are given in pages, so that the compiler can see that they keep the alignment."""
     pool = pages.pool
     return {
         "num_layers": np.int32(pool.size("layer")),
         "num_pages": np.int32(pool.num_pages),
-        "layer_pages": np.int64(pool.stride("layer") // pool.page_elements),
-        "v_pages": np.int64(pool.stride("kv") // pool.page_elements),
+        "layer_pages": np.int64(pool.k.layer_stride // _page_elements(pool, pool.k)),  # V has as many in a layer
+        "v_pages": np.int64(pool.v.offset // _page_elements(pool, pool.v)),
     }

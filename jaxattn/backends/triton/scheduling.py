@@ -13,7 +13,7 @@ from jaxattn.backends.target import Gpu
 from jaxattn.backends.triton.kernels.schedule import ItemRow, JobRow, RequestRow, WorkerRow, schedule_kernel
 from jaxattn.backends.triton.kernels.spec import ScheduleSpec
 from jaxattn.backends.triton.launch import Launch
-from jaxattn.core.checks import INT32_MAX
+from jaxattn.core.rules import INT32_MAX
 
 _OUTPUTS = ("WorkerStarts", "Pieces", "Merges"), ("WideWorkerStarts", "WidePieces", "WideMerges")
 _MOST_WARPS = 16
@@ -73,9 +73,9 @@ def _job_row(job: Job, lengths: Lengths) -> JobRow[int]:
         workers=job.workers,
         group=job.group,
         kv_heads=job.kv_heads,
-        left=INT32_MAX if job.window.left is None else job.window.left,
-        right=INT32_MAX if job.window.right is None else job.window.right,
-        slack=job.slack,
+        left=INT32_MAX if job.mask.left is None else job.mask.left,
+        right=INT32_MAX if job.mask.right is None else job.mask.right,
+        max_shift=job.mask.max_shift,
         step_keys=job.block_keys * (most_blocks // 2**30 + 1),
         may_cut=int(not job.batch_invariant),
         in_parts=int(job.max_parts(lengths) > 1),

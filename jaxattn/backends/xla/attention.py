@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn.backends.problem import Problem, key_range, widen
+from jaxattn.backends.problem import Problem
 from jaxattn.backends.xla.products import dot
 from jaxattn.core import fp8, indexing
 from jaxattn.core.checks import numpy_rules
+from jaxattn.core.masks import TreeRow
 from jaxattn.core.placement import per_device
-from jaxattn.core.pool import halves
 from jaxattn.core.ragged import offsets, owners
 
 F32 = jnp.float32
@@ -32,7 +32,7 @@ BLOCKINGS = (Blocking(1, 1, 512), Blocking(24, 8, 512), Blocking(2**31 - 1, 128,
 _EDGE_KEYS = 128  # keys per masked step
 
 
-class _State(NamedTuple):
+class _Softmax(NamedTuple):
     """A running softmax over rows `[Hkv, tokens * group]`."""
 
     top: jax.Array
@@ -45,7 +45,7 @@ class _State(NamedTuple):
 @numpy_rules
 def attend(problem: Problem) -> tuple[jax.Array, jax.Array]:
     q = problem.q
-    result = jnp.zeros(q.shape, problem.options.out_dtype), jnp.full(q.shape[:2], -jnp.inf, F32)
+    result = jnp.zeros(problem.out_shape, problem.options.out_dtype), jnp.full(q.shape[:2], -jnp.inf, F32)
     shortest = 1
     for blocking in BLOCKINGS:
         if shortest <= len(q):
@@ -88,8 +88,8 @@ def _attend_block(
     key_len: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """Attend from some of one request's new `tokens` to all the keys that they see."""
-    q, positions, tree = problem.q.at[first_row + tokens].get(mode="clip"), context + tokens, problem.tree
-    options, pool, window = problem.options, problem.pages.pool, problem.options.window
+    q, places = problem.q.at[first_row + tokens].get(mode="clip"), context + tokens
+    options, pool, mask = problem.options, problem.pages.pool, problem.mask
     size, heads, head_dim = q.shape
     kv_heads, group, dtype = pool.num_kv_heads, problem.group, problem.dot_dtype
     k_scale, v_scale = problem.pages.scales()
@@ -99,19 +99,21 @@ def _attend_block(
 
     # The query heads that share a KV head become rows of one matrix product.
     q = q.astype(dtype).reshape(size, kv_heads, group, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
-    row_positions = jnp.repeat(positions, group)[:, None]
-    if tree:
-        base, row_positions, low, high = jnp.repeat(tree.table[first_row + tokens], group, axis=0).T[..., None]
+    row_positions = jnp.repeat(places, group)[:, None]
+    tree_rows = None
+    if mask.tree is not None:
+        tree_rows = TreeRow(*jnp.repeat(mask.tree[first_row + tokens], group, axis=0).T[..., None])
+        row_positions = tree_rows.position
 
     def per_row(per_head: jax.Array) -> jax.Array:
         return jnp.tile(per_head.reshape(kv_heads, group), (1, size))[..., None]
 
-    def step(start: jax.Array, length: int, state: _State, *, masked: bool) -> _State:
+    def step(start: jax.Array, length: int, state: _Softmax, *, masked: bool) -> _Softmax:
         k, v = _load(problem, request, start, length)
         keys = start + jnp.arange(length, dtype=jnp.int32)
         distance = keys - row_positions
-        if tree:
-            new_positions = tree.table.at[first_row + keys - context, 1].get(mode="clip")
+        if mask.tree is not None:
+            new_positions = TreeRow(*mask.tree.at[first_row + keys - context].get(mode="clip").T).position
             distance = jnp.where(keys < context, keys, new_positions) - row_positions
         scores = dot("hqd,hkd->hqk", q, k) * scale
         if options.soft_cap is not None:
@@ -119,42 +121,32 @@ def _attend_block(
         if (slopes := options.alibi_slopes) is not None:
             scores -= per_row(slopes if slopes.ndim == 1 else slopes[request]) * jnp.abs(distance).astype(F32)
         if masked:
-            seen = owned = (keys >= begin) & (keys < end)
-            if window.left is not None:
-                seen &= distance >= -window.left
-            if tree:
-                bit = keys - base
-                seen = jnp.where(
-                    bit < 0, seen, owned & (bit < 64) & (jnp.where(bit < 32, low, high) >> (bit & 31) & 1 == 1)
-                )
-            elif window.right is not None:
-                seen &= distance <= window.right
-            scores = jnp.where(seen, scores, -jnp.inf)
+            owned = (keys >= begin) & (keys < end)
+            scores = jnp.where(owned & mask.sees(keys, distance, tree_rows), scores, -jnp.inf)
             v = jnp.where(owned[:, None], v, 0)  # what lies beyond may be NaN, which a zero weight would not hide
         top = jnp.maximum(state.top, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - top), jnp.exp(state.top - top)
         weighted = dot("hqk,hkd->hqd", weights.astype(dtype), v)
-        return _State(top, state.total * decay + weights.sum(-1, keepdims=True), state.weighted * decay + weighted)
+        return _Softmax(top, state.total * decay + weights.sum(-1, keepdims=True), state.weighted * decay + weighted)
 
     # Keys go in edge-sized units. Runs of units that every row sees whole are taken in larger steps, with no mask.
     run = _run_length(pool.page_size)
     unit = _EDGE_KEYS // run * run
     units_per_step = blocking.keys // _EDGE_KEYS
-    lowest, highest = widen(positions[0], positions[-1], problem.slack, context)
-    begin, end = key_range(window, lowest, highest, key_len)
-    shared_begin, shared_end = key_range(window, highest, lowest - 1 if tree else lowest, key_len)
+    begin, end = mask.keys_in_reach(places[0], places[-1], context, key_len)
+    shared_begin, shared_end = mask.keys_seen_by_all(places[0], places[-1], context, key_len)
     first, stop, inner = begin // unit, -(-end // unit), -(-shared_begin // unit)
     steps = jnp.maximum(shared_end // unit - inner, 0) // units_per_step
     skipped = steps * units_per_step
 
-    def inner_step(i: jax.Array, state: _State) -> _State:
+    def inner_step(i: jax.Array, state: _Softmax) -> _Softmax:
         return step((inner + i * units_per_step) * unit, unit * units_per_step, state, masked=False)
 
-    def edge_step(i: jax.Array, state: _State) -> _State:
+    def edge_step(i: jax.Array, state: _Softmax) -> _Softmax:
         return step(jnp.where(i < inner, i, i + skipped) * unit, unit, state, masked=True)
 
     zeros = jnp.zeros((*q.shape[:2], 1), F32)
-    state = _State(zeros + _NO_MAXIMUM, zeros, jnp.zeros(q.shape, F32))
+    state = _Softmax(zeros + _NO_MAXIMUM, zeros, jnp.zeros((*q.shape[:2], pool.v.width), F32))
     if problem.lengths.max_keys >= unit * units_per_step:
         state = lax.fori_loop(jnp.int32(0), steps, inner_step, state)
     top, total, weighted = lax.fori_loop(first, stop - skipped, edge_step, state)
@@ -188,6 +180,7 @@ def _load(problem: Problem, request: jax.Array, start: jax.Array, length: int) -
         assert problem.lengths.key_start_loc is not None
         page = problem.lengths.key_start_loc[request] + column
     index = {"layer": pages.layer_index, "page": page, "token": token}
-    tiles = [indexing.gather_runs(pool, x, {**index, "kv": kv}, run) for kv, x in enumerate(halves(pages.data))]
+    k = indexing.gather_runs(pool, pages.k_array, {**index, "kv": 0}, run)
+    v = indexing.gather_runs(pool, pages.v_array, {**index, "kv": 1}, run)
     dtype = problem.dot_dtype
-    return [fp8.decode(tile, pool.dtype, dtype) if pool.quantised else tile.astype(dtype) for tile in tiles]
+    return [fp8.decode(tile, pool.dtype, dtype) if pool.quantised else tile.astype(dtype) for tile in (k, v)]

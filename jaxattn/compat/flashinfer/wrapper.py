@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxattn.backends.selection import BACKENDS
+from jaxattn.backends.registry import BACKENDS
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.compat.common import distance, output_dtype, parse_dtype, query_scale, wrap
 from jaxattn.compat.flashinfer.results import attend, check_lse, in_base_2
 from jaxattn.core import checks
-from jaxattn.core.options import static_field
 from jaxattn.core.pool import axis_names
+from jaxattn.core.pytrees import static_field
 from jaxattn.core.serialisation import exportable
 
 
@@ -65,7 +65,7 @@ class Wrapper:
     def __init__(self, layout: str, backend: str, batch_invariant: bool, indices_buffer: Any) -> None:
         axis_names(layout, 1, False)
         if backend not in ("auto", *BACKENDS):
-            raise NotImplementedError(f"backend must be 'auto' or one of jaxattn's, {BACKENDS}; got {backend!r}")
+            raise NotImplementedError(f"backend must be 'auto' or one of jaxattn's, {tuple(BACKENDS)}; got {backend!r}")
         max_pages = None if indices_buffer is None else len(indices_buffer)
         self._settings = WrapperSettings(layout, backend, batch_invariant, max_pages)
         self._plan: WrapperPlan | None = None

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from jax.extend.core import subjaxprs
 
+from jaxattn.backends.interpret import backends
 from jaxattn.backends.interpret import mosaic as interpreter
 from jaxattn.backends.interpret.mosaic.memory import Global
 from jaxattn.backends.interpret.mosaic.ordering import KernelFault
-from jaxattn.backends.mosaic import backend
 from jaxattn.backends.target import Gpu
 from tests.cases import BF16, E4M3, Case
 
@@ -32,14 +32,13 @@ KERNELS = [
 @functools.cache
 def record(kernel, kv_dtype):
     """The jaxpr of a launch that gave the right answer, and a function that runs it again."""
-    one_sm = backend.MosaicBackend(Gpu(90, 1), interpret=True)
     launches, run_grid = [], interpreter.run_grid
 
     def spy(launch, buffers):
         launches.append((launch, [(x.name, x.values.copy(), x.written is not None) for x in buffers]))
         run_grid(launch, buffers)
 
-    with mock.patch.object(backend.MosaicBackend, "interpreted", lambda: one_sm):
+    with mock.patch.object(backends, "GPU", Gpu(90, 1)):
         with mock.patch.object(interpreter, "run_grid", spy):
             Case(LENGTHS[kernel], heads=4, kv_heads=1, kv_dtype=kv_dtype).check("mosaic-interpret", sliding_window=1100)
         jax.clear_caches()

@@ -8,7 +8,6 @@ import pytest
 import jaxattn as ja
 from benchmarks.workloads import flops, with_wide_table
 from jaxattn.backends.interpret.traffic import count_traffic
-from jaxattn.backends.mosaic.backend import MosaicBackend
 from jaxattn.backends.target import Gpu
 from jaxattn.offline.workloads import Workload
 from tests.cases import BF16, E5M2, F32, Case
@@ -64,6 +63,6 @@ def test_decode_multiplies_eight_rows_and_not_sixty_four():
 
 @pytest.mark.parametrize(("dim", "kv_dtype"), [(64, BF16), (256, E5M2)], ids=str)
 def test_a_whole_h100_with_a_group_that_fills_no_tile(monkeypatch, dim, kv_dtype):
-    monkeypatch.setattr(MosaicBackend, "interpreted", lambda: MosaicBackend(Gpu(90, 132), interpret=True))
+    monkeypatch.setattr("jaxattn.backends.interpret.backends.GPU", Gpu(90, 132))
     case = Case([(1, 5000), (40, 1500), (2, 30)], heads=7, kv_heads=1, dim=dim, kv_dtype=kv_dtype, tokens=50)
     case.check("mosaic-interpret", sinks=np.arange(7.0), out_dtype=F32)

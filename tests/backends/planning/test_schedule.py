@@ -14,19 +14,19 @@ from jaxattn.backends.planning.schedule import Job, Merge, Piece
 from jaxattn.backends.problem import Lengths
 from jaxattn.backends.target import Gpu, current_target
 from jaxattn.backends.triton.backend import TritonBackend
-from jaxattn.core.options import Window
+from jaxattn.core.masks import Mask
 from jaxattn.offline.replay import plan_on_host, worker_loads
 from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
 from tests.cases import Case
 
 REQUESTS, TOKENS = 24, 3000
-NARROW = Job(1, 16, 16, 64, 264, group=3, kv_heads=5, window=Window(None, 0), batch_invariant=False)
+NARROW = Job(1, 16, 16, 64, 264, group=3, kv_heads=5, mask=Mask(None, 0), batch_invariant=False)
 WIDE = dataclasses.replace(NARROW, min_rows=17, max_rows=2**31 - 1, tile_rows=128, block_keys=128, workers=132)
 JOBS = {
     "narrow": NARROW,
     "wide": WIDE,
-    "window": dataclasses.replace(WIDE, window=Window(900, 70)),
-    "invariant": dataclasses.replace(NARROW, window=Window(20000, 0), batch_invariant=True),
+    "window": dataclasses.replace(WIDE, mask=Mask(900, 70)),
+    "invariant": dataclasses.replace(NARROW, mask=Mask(20000, 0), batch_invariant=True),
 }
 
 
@@ -53,8 +53,8 @@ def check_schedule(job, lengths, schedule=None):
         for row in range(0, rows * (job.min_rows <= rows <= job.max_rows), job.tile_rows):
             count = min(job.tile_rows, rows - row)
             first, last = (key_len - query_len + r // job.group for r in (row, row + count - 1))
-            end = np.clip(last + job.window.right + 1, 0, key_len)
-            begin = 0 if job.window.left is None else np.clip(first - job.window.left, 0, end)
+            end = np.clip(last + job.mask.right + 1, 0, key_len)
+            begin = 0 if job.mask.left is None else np.clip(first - job.mask.left, 0, end)
             for head in range(job.kv_heads):
                 want[request, head, start * job.group + row, count, key_len - query_len - start] = begin, end
 

@@ -71,7 +71,7 @@ def _load_keys(spec: Spec, operands: Operands, ring: Ring, half: int) -> None:
 
 def _wanted(spec: Spec, piece: Work, start: jax.Array, offset: int) -> jax.Array:
     wanted = piece.key_end - start > offset
-    return wanted if spec.window.left is None else wanted & (piece.key_begin - start < offset + spec.box_keys)
+    return wanted if spec.mask.left is None else wanted & (piece.key_begin - start < offset + spec.box_keys)
 
 
 def _find_pages(spec: Spec, operands: Operands, piece: Work, start: jax.Array, num_pages: jax.Array) -> list[_Box]:

@@ -58,10 +58,10 @@ class Softmax:
 
     @classmethod
     def of(cls, spec: Spec, operands: Operands, scales: Scales, slab: Work) -> Self:
-        begin, end, (left, right) = slab.key_begin, slab.key_end, dataclasses.astuple(spec.window)
+        begin, end, (left, right) = slab.key_begin, slab.key_end, (spec.mask.left, spec.mask.right)
         if left is not None:
             last = work.quotient(slab.first_row + spec.slab_rows - 1, spec.group) + slab.position_offset
-            begin = _first_key(last + spec.slack, left, begin)
+            begin = _first_key(last + spec.mask.max_shift, left, begin)
         if operands.tree is not None:
             end = jnp.minimum(end, operands.tree[_node(operands.tree, work.quotient(slab.first_row, spec.group))])
         elif right is not None:
@@ -100,7 +100,7 @@ class Softmax:
             distance = jnp.abs(here.astype(jnp.float32) - coarse.astype(jnp.float32))
             scores, scale = scores * scale - frame.spread(self.slopes, keys) * distance, 1.0
         at_edge = self.shared_end - start < keys
-        if self.spec.window.left is not None:
+        if self.spec.mask.left is not None:
             at_edge |= start < self.shared_begin
         scores = lax.cond(at_edge, functools.partial(self._mask, start), lambda scores: scores, scores)
 
@@ -127,7 +127,7 @@ class Softmax:
         )
 
     def _mask(self, start: jax.Array, scores: jax.Array) -> jax.Array:
-        frame, slab, window, count = self.frame, self.slab, self.spec.window, self.spec.tile.keys
+        frame, slab, window, count = self.frame, self.slab, self.spec.mask, self.spec.tile.keys
         (coarse, fine), positions = frame.key_numbers(), self._positions()
         if window.right is None or self.tree is not None:
             visible = coarse < slab.key_end - start - fine
@@ -164,7 +164,7 @@ def clear_strays(spec: Spec, piece: Work, start: jax.Array, values: list[Ref], *
                 ref[...] = jnp.where((keys >= begin) & (keys < end), ref[...], jnp.zeros((), ref.dtype))
         plgpu.commit_smem()
 
-    for edge in (begin, end) if may_begin and spec.window.left is not None else (end,):
+    for edge in (begin, end) if may_begin and spec.mask.left is not None else (end,):
         inside = edge.astype(jnp.uint32) < spec.tile.keys
         pl.when(inside & (work.remainder(edge, spec.box_keys) != 0))(functools.partial(clear, edge))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.backends.mosaic.tiles import PANEL, WGMMA_ROWS, Tile
-from jaxattn.core.options import Window
+from jaxattn.core.masks import Mask
 from jaxattn.core.pool import Pool
 
 type Ref = Any  # Pallas has no public type for a view of a reference
@@ -22,8 +22,7 @@ class Spec:
     group: int
     q_dtype: np.dtype
     out_dtype: np.dtype
-    window: Window
-    slack: int  # Problem.slack
+    mask: Mask  # without its arrays
     soft_cap: float | None
 
     @property
@@ -62,7 +61,7 @@ class Operands(NamedTuple):
     v_scale: Ref
     slopes: Ref | None  # [Hq] or [B * Hq]
     sinks: Ref | None  # [Hq]
-    tree: Ref | None  # Tree.table, flattened
+    tree: Ref | None  # Mask.tree, flattened
 
 
 class Results(NamedTuple):

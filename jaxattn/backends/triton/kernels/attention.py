@@ -3,11 +3,14 @@
 import triton
 import triton.language as tl
 
-from jaxattn.backends.triton.kernels import fp8
+from jaxattn.backends.planning.schedule import Piece
+from jaxattn.backends.triton.kernels import fp8, masks
 from jaxattn.backends.triton.kernels.common import (
     LOG2_E,
     NO_MAXIMUM,
+    column_addresses,
     in_head,
+    load_columns,
     locate_layer,
     query_heads,
     store_result,
@@ -31,7 +34,7 @@ def attention_kernel(
     VScale: tl.tensor,
     Slopes: tl.tensor,  # [Hq], [B, Hq] or None
     Sinks: tl.tensor,  # [Hq], or None
-    Tree: tl.tensor,  # Tree.table, or None
+    Tree: tl.tensor,  # Mask.tree, or None
     Out: tl.tensor,  # [T, Hq, D]
     Lse: tl.tensor,  # [T, Hq], or None
     Partial: tl.tensor,  # [partials, tile_rows, D]
@@ -47,48 +50,42 @@ def attention_kernel(
     """Each program is one worker. Keys are found through `Table`, or else lie in a row from `KeyStarts`."""
     wait_for_inputs(S)
     layer = locate_layer(Layer, num_layers, num_pages, layer_pages)[0]
-    score_scale = tl.load(Scale) * tl.load(KScale + layer * S.k_scale_stride)
+    score_scale = tl.load(Scale) * tl.load(KScale + layer * S.k.scale_stride)
     # Masking with -inf, and taking the maximum before scaling, both need a positive scale. Any other sends each block
     # down the masked path, which applies the sign. Caps and slopes scale the scores first, and take it as it is.
     sign = 1.0
     if S.soft_cap is None and Slopes is None:
         sign = tl.where(score_scale > 0, 1.0, tl.where(score_scale < 0, -1.0, 0.0))
         score_scale = tl.where(score_scale == 0, 1.0, tl.abs(score_scale))
-    value_scale = tl.load(VScale + layer * S.v_scale_stride)
-    dims = tl.arange(0, S.block_dim)[None, :]
+    value_scale = tl.load(VScale + layer * S.v.scale_stride)
+    k_dims, v_dims = tl.arange(0, S.k.block_width)[None, :], tl.arange(0, S.v.block_width)[None, :]
     tile = tl.arange(0, S.tile_rows)
 
     mine = WorkerStarts + tl.program_id(0)
     # Addresses hoisted out of this loop would hold registers throughout the inner one.
     for index in tl.range(tl.load(mine), tl.load(mine + 1), disable_licm=True):
-        piece = Pieces + index * 8  # the columns of schedule.Piece
-        request, kv_head = tl.load(piece), tl.load(piece + 1)
-        first_row, num_rows, offset = tl.load(piece + 2), tl.load(piece + 3), tl.load(piece + 4)
-        begin, end, partial = tl.load(piece + 5), tl.load(piece + 6), tl.load(piece + 7)
+        piece_row = Pieces + index * len(Piece._fields)
+        piece = Piece(*load_columns(piece_row, len(Piece._fields)))
+        request, kv_head, begin, end = piece.request, piece.kv_head, piece.key_begin, piece.key_end
 
-        head, q_index = query_heads(first_row + tile, kv_head, S)
-        q = tl.load(Q + q_index.to(tl.int64)[:, None] * S.head_dim + dims, mask=in_head(tile < num_rows, S), other=0)
+        head, q_index = query_heads(piece.first_row + tile, kv_head, S)
+        q_mask = in_head(tile < piece.num_rows, S.k)
+        q = tl.load(Q + q_index.to(tl.int64)[:, None] * S.k.width + k_dims, mask=q_mask, other=0)
         piece_scale = score_scale
         if QScale is not None:
             piece_scale *= tl.load(QScale + (request * S.kv_heads + kv_head) * S.q_scale_stride)
         q, row_scale = _prepare_queries(q, piece_scale, S)
-        positions = (first_row + tile) // S.group + offset
+        tokens = (piece.first_row + tile) // S.group
+        positions, first_base = tokens + piece.position_offset, None
         if Tree is not None:
-            nodes = Tree + tl.minimum((first_row + tile) // S.group, num_tokens - 1).to(tl.int64) * 4
-            positions, first_base = tl.load(nodes + 1), tl.load(Tree + (first_row // S.group).to(tl.int64) * 4)
+            tree_rows = masks.tree_row(Tree, tl.minimum(tokens, num_tokens - 1))
+            positions = tl.load(masks.tree_columns(tree_rows).position)
+            first_base = tl.load(masks.tree_columns(masks.tree_row(Tree, piece.first_row // S.group)).base)
         if Slopes is not None:
             slopes = tl.load(Slopes + request * S.slope_stride + head) * LOG2_E
 
         # Every row sees the keys from shared_begin to shared_end, so blocks between them need no mask.
-        shared_begin, shared_end = begin, end
-        if S.left is not None:
-            last = (first_row + num_rows - 1) // S.group + offset + S.slack
-            shared_begin = tl.maximum(begin, tl.maximum(last, S.left) - S.left)
-        if S.right is not None:
-            first = first_row // S.group + offset
-            shared_end = first + 1 + tl.minimum(S.right, end - 1 - first)
-        if Tree is not None:
-            shared_end = tl.minimum(first_base, end)
+        shared_begin, shared_end = masks.keys_seen_by_all(piece, first_base, S)
         shared_end = tl.where(sign > 0, shared_end, 0)
 
         if Table is not None:
@@ -97,18 +94,20 @@ def attention_kernel(
             pages_of = tl.load(KeyStarts + request)
         # Found again for each piece, or the layer's offset would hold registers throughout, and spill.
         _, first_page, usable_pages = locate_layer(Layer, num_layers, num_pages, layer_pages)
-        head_offset = first_page * S.page_elements + kv_head.to(tl.int64) * S.head_stride
-        k_head, v_head = K + head_offset + dims, V + (head_offset + v_pages * S.page_elements) + dims
+        k_head = K + _head_offset(first_page, kv_head, S.k) + k_dims
+        v_head = V + (_head_offset(first_page, kv_head, S.v) + v_pages * S.v.page_elements) + v_dims
 
         top = tl.full([S.tile_rows], NO_MAXIMUM, tl.float32)
         total = tl.full([S.tile_rows], 0, tl.float32)
-        weighted = tl.full([S.tile_rows, S.block_dim], 0, tl.float32)
+        weighted = tl.full([S.tile_rows, S.v.block_width], 0, tl.float32)
         # One loop serves edge and inner blocks alike, so that the pipeline of loads fills once per piece.
         for block in range(begin // S.block_keys, tl.cdiv(end, S.block_keys)):
             start = block * S.block_keys
-            where, present = _locate_keys(pages_of, block, begin, end, usable_pages, Table is not None, S)
-            k = _widen(tl.load(k_head + where, mask=present, other=0), S)
-            v = _widen(tl.load(v_head + where, mask=present, other=0), S)
+            page, token, wanted = _locate_keys(pages_of, block, begin, end, Table is not None, S)
+            k_where, v_where = _key_offsets(page, token, S.k), _key_offsets(page, token, S.v)
+            present = wanted & (page < usable_pages.to(tl.uint32))  # the others read as zeros, never as NaN
+            k = _widen(tl.load(k_head + k_where, mask=in_head(present, S.k), other=0), S)
+            v = _widen(tl.load(v_head + v_where, mask=in_head(present, S.v), other=0), S)
 
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")
             # The scale stays apart from the scores where it can, to share an FMA with the subtraction of the maximum.
@@ -121,15 +120,16 @@ def attention_kernel(
                 if Tree is not None:  # a new token has a position of its own
                     keys = start + places
                     is_new = (keys >= first_base) & (keys < end)
-                    places = tl.load(Tree + (keys - offset).to(tl.int64) * 4 + 1, mask=is_new, other=keys) - start
+                    new_rows = masks.tree_columns(masks.tree_row(Tree, keys - piece.position_offset))
+                    places = tl.load(new_rows.position, mask=is_new, other=keys) - start
                 distance = tl.abs((positions - start).to(tl.float32)[:, None] - places[None, :])
                 scores = scores * scale[:, None] - slopes[:, None] * distance
                 scale = tl.full([S.tile_rows], 1.0, tl.float32)
             if (start < shared_begin) | (start + S.block_keys > shared_end):
                 if Tree is not None:
-                    visible = _visible_in_tree(nodes, positions, start, begin, end, S)
+                    visible = masks.visible_in_tree(tree_rows, positions, start, begin, end, S)
                 else:
-                    visible = _visible(positions, start, begin, end, S)
+                    visible = masks.visible(positions, start, begin, end, S)
                 scores = tl.where(visible, scores * sign, float("-inf"))
 
             new_top = tl.maximum(top, tl.max(scores, 1) * scale)
@@ -139,14 +139,15 @@ def attention_kernel(
 
         # Loaded again, in a way that the compiler cannot merge with the first, or it would keep each row's address in
         # registers throughout the loop.
-        rows = tl.load(piece + 2, cache_modifier=".ca") + tile
-        valid = tile < tl.load(piece + 3, cache_modifier=".ca")
-        if partial < 0:
+        piece_at = Piece(*column_addresses(piece_row, len(Piece._fields)))
+        rows = tl.load(piece_at.first_row, cache_modifier=".ca") + tile
+        valid = tile < tl.load(piece_at.num_rows, cache_modifier=".ca")
+        if piece.partial < 0:
             store_result(Out, Lse, Sinks, weighted, top, total, value_scale, rows, kv_head, valid, S)
         else:
-            scratch = partial.to(tl.int64) * S.tile_rows + tile
+            scratch = piece.partial.to(tl.int64) * S.tile_rows + tile
             out = weighted * (value_scale / tl.where(total == 0, 1.0, total))[:, None]
-            tl.store(Partial + scratch[:, None] * S.head_dim + dims, out, mask=in_head(valid, S))
+            tl.store(Partial + scratch[:, None] * S.v.width + v_dims, out, mask=in_head(valid, S.v))
             tl.store(PartialLse + scratch, top + tl.log2(total), mask=valid)
 
 
@@ -173,11 +174,10 @@ def _locate_keys(
     block: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
-    num_pages: tl.tensor,
     PAGED: tl.constexpr,
     S: tl.constexpr,
 ) -> tuple:
-    """The offsets of a block's keys within a head, and which to load. The others read as zeros, never as NaN."""
+    """The page of each of a block's keys, its place in that page, and whether the piece has it."""
     start, keys = block * S.block_keys, tl.arange(0, S.block_keys)
     wanted = keys < end - start
     if S.left is not None:
@@ -190,9 +190,19 @@ def _locate_keys(
         page = tl.load(pages_of + first_column + keys // S.page_size, mask=wanted, other=0)
     else:
         page = pages_of + first_column + keys
-    page = page.to(tl.uint32)  # a negative page is now too large
-    where = page.to(tl.int64) * (S.page_step * S.page_elements) + (keys % S.page_size).to(tl.int64) * S.token_stride
-    return where[:, None], in_head(wanted & (page < num_pages.to(tl.uint32)), S)
+    return page.to(tl.uint32), keys % S.page_size, wanted  # a negative page is now too large
+
+
+@triton.jit
+def _head_offset(first_page: tl.tensor, kv_head: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    return first_page * HALF.page_elements + kv_head.to(tl.int64) * HALF.head_stride
+
+
+@triton.jit
+def _key_offsets(page: tl.tensor, token: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """From the start of a head. Where K and V have the same strides, the compiler computes these once."""
+    where = page.to(tl.int64) * (HALF.page_step * HALF.page_elements) + token.to(tl.int64) * HALF.token_stride
+    return where[:, None]
 
 
 @triton.jit
@@ -200,33 +210,6 @@ def _widen(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
     if x.dtype == tl.uint8:
         x = fp8.decode(x, S.e5m2, S.capability)
     return x.to(S.dot_dtype)
-
-
-@triton.jit
-def _visible(positions: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Which keys of the block at `start` each row sees, in one comparison per bound and score."""
-    keys = start + tl.arange(0, S.block_keys)[None, :]
-    stop = tl.full([S.tile_rows], 0, tl.int32) + end
-    if S.right is not None:
-        stop = positions + 1 + tl.minimum(S.right, end - 1 - positions)
-    visible = keys < stop[:, None]
-    if S.left is not None:
-        first = tl.maximum(begin, tl.maximum(positions, S.left) - S.left)
-        visible &= keys >= first[:, None]
-    return visible
-
-
-@triton.jit
-def _visible_in_tree(
-    nodes: tl.tensor, positions: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
-    keys = start + tl.arange(0, S.block_keys)[None, :]
-    bit = keys - tl.load(nodes)[:, None]
-    word = tl.where(bit < 32, tl.load(nodes + 2)[:, None], tl.load(nodes + 3)[:, None])
-    earlier = bit < 0
-    if S.left is not None:
-        earlier &= keys >= (tl.maximum(positions, S.left) - S.left)[:, None]
-    return (keys >= begin) & (keys < end) & (earlier | (bit >= 0) & (bit < 64) & ((word >> (bit & 31)) & 1 == 1))
 
 
 @triton.jit

@@ -17,12 +17,26 @@ def wait_for_inputs(S: tl.constexpr) -> None:
 
 
 @triton.jit
-def load_row(Table: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr) -> tuple:
+def load_columns(Row: tl.tensor, WIDTH: tl.constexpr) -> tuple:
     """The columns of a table's row, or rows. The compiler drops the loads of those that are not used."""
     columns = ()
     for column in tl.static_range(WIDTH):
-        columns += (tl.load(Table + index.to(tl.int64) * WIDTH + column),)  # type: ignore[assignment]
+        columns += (tl.load(Row + column),)  # type: ignore[assignment]
     return columns
+
+
+@triton.jit
+def column_addresses(Row: tl.tensor, WIDTH: tl.constexpr) -> tuple:
+    """For a load that needs a mask or a modifier."""
+    addresses = ()
+    for column in tl.static_range(WIDTH):
+        addresses += (Row + column,)  # type: ignore[assignment]
+    return addresses
+
+
+@triton.jit
+def load_row(Table: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr) -> tuple:
+    return load_columns(Table + index.to(tl.int64) * WIDTH, WIDTH)
 
 
 @triton.jit
@@ -37,11 +51,11 @@ def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def in_head(mask: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Widen a mask of rows to the columns that lie inside the head."""
+def in_head(mask: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """Widen a mask of rows to the columns that lie inside a head of K, or of V."""
     mask = mask[:, None]
-    if S.head_dim < S.block_dim:
-        mask = mask & (tl.arange(0, S.block_dim) < S.head_dim)[None, :]
+    if HALF.width < HALF.block_width:
+        mask = mask & (tl.arange(0, HALF.block_width) < HALF.width)[None, :]
     return mask
 
 
@@ -86,7 +100,7 @@ def store_result(
         decay = tl.exp2(top - new_top)
         top, total, value_scale = new_top, total * decay + tl.exp2(sink - new_top), value_scale * decay
     out = weighted * (value_scale / tl.where(total == 0, 1.0, total))[:, None]
-    where = Out + index.to(tl.int64)[:, None] * S.head_dim + tl.arange(0, S.block_dim)[None, :]
-    tl.store(where, out.to(Out.dtype.element_ty), mask=in_head(valid, S))
+    where = Out + index.to(tl.int64)[:, None] * S.v.width + tl.arange(0, S.v.block_width)[None, :]
+    tl.store(where, out.to(Out.dtype.element_ty), mask=in_head(valid, S.v))
     if Lse is not None:
         tl.store(Lse + index, (top + tl.log2(total)) * LN_2, mask=valid)

@@ -59,17 +59,17 @@ def _merge(
         rows = first + tl.arange(0, P.block_rows)
         valid = rows < merge.num_rows
         places = rows + rows // P.slab_rows * (P.slab_size - P.slab_rows)
-        dims = tl.arange(0, S.block_dim)[None, None, :]
+        dims = tl.arange(0, S.v.block_width)[None, None, :]
         top = tl.full([P.block_rows], NO_MAXIMUM, tl.float32)
         total = tl.full([P.block_rows], 0, tl.float32)
-        weighted = tl.full([P.block_rows, S.block_dim], 0, tl.float32)
+        weighted = tl.full([P.block_rows, S.v.block_width], 0, tl.float32)
         for start in range(merge.first_partial, merge.end_partial, P.block_partials):
             partials = start + tl.arange(0, P.block_partials)
             index = partials.to(tl.int64)[None, :] * P.tile_rows + places[:, None]
             present = (partials < merge.end_partial)[None, :] & valid[:, None]
             lse = tl.load(PartialLse + index, mask=present, other=float("-inf"))
-            mask = present[:, :, None] & (dims < S.head_dim)
-            values = tl.load(Partial + index[:, :, None] * S.head_dim + dims, mask=mask, other=0.0)
+            mask = present[:, :, None] & (dims < S.v.width)
+            values = tl.load(Partial + index[:, :, None] * S.v.width + dims, mask=mask, other=0.0)
             new_top = tl.maximum(top, tl.max(lse, 1))
             weights, decay = tl.exp2(lse - new_top[:, None]), tl.exp2(top - new_top)
             top, total = new_top, total * decay + tl.sum(weights, 1)
@@ -82,7 +82,7 @@ def _fill(Out: tl.tensor, Lse: tl.tensor, begin: tl.tensor, end: tl.tensor, S: t
     """All programs together set rows `begin` to `end` of `[T * Hq]` to the empty state."""
     for start in range(begin + tl.program_id(0) * _FILL_ROWS, end, tl.num_programs(0) * _FILL_ROWS):
         index = start + tl.arange(0, _FILL_ROWS)
-        where = Out + index.to(tl.int64)[:, None] * S.head_dim + tl.arange(0, S.block_dim)[None, :]
-        tl.store(where, tl.full([_FILL_ROWS, S.block_dim], 0, Out.dtype.element_ty), mask=in_head(index < end, S))
+        where = Out + index.to(tl.int64)[:, None] * S.v.width + tl.arange(0, S.v.block_width)[None, :]
+        tl.store(where, tl.full([_FILL_ROWS, S.v.block_width], 0, Out.dtype.element_ty), mask=in_head(index < end, S.v))
         if Lse is not None:
             tl.store(Lse + index, tl.full([_FILL_ROWS], float("-inf"), tl.float32), mask=index < end)

@@ -1,4 +1,4 @@
-"""Compute the schedules that `backends/schedule.py` describes, in one launch.
+"""Compute the schedules that `planning/schedule.py` describes, in one launch.
 
 One program makes one job's schedule, in five passes: requests, items, dealing, cutting, and pieces. A pass leaves its
 results in a table in global memory, and a barrier shows them to the program's other threads. Programs share nothing.
@@ -12,6 +12,7 @@ import triton.language as tl
 from jaxattn.backends.planning import schedule
 from jaxattn.backends.planning.schedule import Merge, Piece
 from jaxattn.backends.triton.kernels.common import larger, load_row, store_row, wait_for_inputs
+from jaxattn.backends.triton.kernels.masks import keys_in_reach
 
 _PIECE_OVERHEAD = tl.constexpr(schedule.PIECE_OVERHEAD)
 _LEAST_SHARE = tl.constexpr(schedule.LEAST_SHARE)
@@ -31,7 +32,7 @@ class JobRow[T](NamedTuple):
     kv_heads: T
     left: T  # INT32_MAX for no bound
     right: T
-    slack: T
+    max_shift: T
     step_keys: T  # the keys in a unit of cost: a block, or several where the total could overflow
     may_cut: T  # 0 with batch_invariant
     in_parts: T  # 1 if items are cut by their own length
@@ -166,7 +167,7 @@ def _list_requests(
             context += tl.load(KeysBeyond + request, mask=real, other=0)
 
         rows = query_len * job.group
-        _, parts = _parts(job, *_key_range(job, 0, rows, context, key_len))
+        _, parts = _parts(job, *keys_in_reach(job, 0, rows, context, key_len))
         count = _ceil_div(rows, job.tile_rows) * parts * job.kv_heads
         count = tl.where((rows >= job.min_rows) & (rows <= job.max_rows), count, 0)
         items_end = num_items + tl.cumsum(count, 0)
@@ -191,7 +192,7 @@ def _list_items(
         # A request has several tiles or several parts, never both. Its last tile, which sees most keys, comes first.
         row = tl.where(job.in_parts != 0, 0, (owner.num_items - 1 - place) // job.kv_heads * job.tile_rows)
         num_rows = tl.minimum(rows - row, job.tile_rows)
-        begin, end = _key_range(job, row, num_rows, owner.context, owner.key_len)
+        begin, end = keys_in_reach(job, row, num_rows, owner.context, owner.key_len)
         part_keys, parts = _parts(job, begin, end)
         part = place % parts
         part_begin = _block_start(job, begin) + part * part_keys
@@ -308,15 +309,6 @@ def _list_pieces(
         spare = first + tl.arange(0, S.block)
         zero = tl.full([S.block], 0, tl.int32)
         store_row(Merges, spare, Merge(zero, zero, zero, zero, zero), spare < job.max_merges)
-
-
-@triton.jit
-def _key_range(job: JobRow, row: tl.tensor, num_rows: tl.tensor, context: tl.tensor, key_len: tl.tensor) -> tuple:
-    """The keys that these rows of a request may see, as `problem.key_range` gives them."""
-    first = context + tl.maximum(row // job.group - job.slack, 0)
-    last = context + (row + num_rows - 1) // job.group + job.slack
-    end = tl.maximum(last + 1 + tl.minimum(job.right, key_len - 1 - last), 0)
-    return tl.minimum(tl.maximum(first, job.left) - job.left, end), end
 
 
 @triton.jit

@@ -6,18 +6,29 @@ import triton.language as tl
 
 
 @dataclasses.dataclass(frozen=True)
-class PoolSpec:
-    kv_heads: int
-    head_dim: int
-    block_dim: int  # head_dim, rounded up to a power of two
-    page_size: int
-    page_elements: int  # of K alone
+class HeadSpec:
+    width: int
+    block_width: int  # the width, rounded up to a power of two
+
+
+@dataclasses.dataclass(frozen=True)
+class HalfSpec(HeadSpec):
+    """The keys, or the values: what of a `Half` does not depend on the pool's size."""
+
+    page_elements: int
     page_step: int  # 2 where K and V pages alternate, else 1
     token_stride: int
     head_stride: int
+    scale_stride: int  # 1 for a scale per layer, else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolSpec:
+    kv_heads: int
+    page_size: int
+    k: HalfSpec
+    v: HalfSpec
     e5m2: bool  # which fp8 format a pool of bytes has
-    k_scale_stride: int  # 1 for a scale per layer, else 0
-    v_scale_stride: int
     capability: int
 
 
@@ -28,9 +39,9 @@ class AttentionSpec(PoolSpec):
     block_keys: int
     dot_dtype: tl.dtype
     normalise_q: bool  # q's dtype has more range than dot_dtype
-    left: int | None
+    left: int | None  # these three are the Mask's
     right: int | None
-    slack: int  # Problem.slack
+    max_shift: int
     soft_cap: float | None
     q_scale_stride: int  # 1 for a scale per request and KV head, else 0
     slope_stride: int  # Hq for slopes per request, else 0
@@ -45,9 +56,8 @@ class ScheduleSpec:
 @dataclasses.dataclass(frozen=True)
 class MergeSpec:
     kv_heads: int
-    head_dim: int
-    block_dim: int
     group: int
+    v: HeadSpec
     capability: int
 
 

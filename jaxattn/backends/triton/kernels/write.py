@@ -31,19 +31,33 @@ def write_kernel(
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     token, head = rows // S.kv_heads, rows % S.kv_heads
     slot = tl.load(Slots + token, mask=token < num_tokens, other=-1)
-    mask = in_head((slot >= 0) & (slot // S.page_size < num_pages), S)
+    in_pool = (slot >= 0) & (slot // S.page_size < num_pages)
 
-    dims = tl.arange(0, S.block_dim)[None, :]
-    page = first_page + (slot // S.page_size).to(tl.int64) * S.page_step
-    within = (slot % S.page_size).to(tl.int64) * S.token_stride + head * S.head_stride
-    source = rows[:, None] * S.head_dim + dims
-    target = (page * S.page_elements + within)[:, None] + dims
-    k, v = tl.load(NewK + source, mask=mask), tl.load(NewV + source, mask=mask)
-    _store(K + target, k, KScale + layer * S.k_scale_stride, mask, S)
+    k_mask, v_mask = in_head(in_pool, S.k), in_head(in_pool, S.v)
+    k_source, k_target = _offsets(rows, slot, head, first_page, S.page_size, S.k)
+    v_source, v_target = _offsets(rows, slot, head, first_page, S.page_size, S.v)
+    k, v = tl.load(NewK + k_source, mask=k_mask), tl.load(NewV + v_source, mask=v_mask)
+    _store(K + k_target, k, KScale + layer * S.k.scale_stride, k_mask, S)
     if V is None:
-        _store(K + v_pages * S.page_elements + target, v, VScale + layer * S.v_scale_stride, mask, S)
+        _store(K + v_pages * S.v.page_elements + v_target, v, VScale + layer * S.v.scale_stride, v_mask, S)
     else:
-        _store(V + target, v, VScale + layer * S.v_scale_stride, mask, S)
+        _store(V + v_target, v, VScale + layer * S.v.scale_stride, v_mask, S)
+
+
+@triton.jit
+def _offsets(
+    rows: tl.tensor,
+    slot: tl.tensor,
+    head: tl.tensor,
+    first_page: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    HALF: tl.constexpr,
+) -> tuple:
+    """Where the rows are in the new K or V, and where they go in the pool."""
+    dims = tl.arange(0, HALF.block_width)[None, :]
+    page = first_page + (slot // PAGE_SIZE).to(tl.int64) * HALF.page_step
+    within = (slot % PAGE_SIZE).to(tl.int64) * HALF.token_stride + head * HALF.head_stride
+    return rows[:, None] * HALF.width + dims, (page * HALF.page_elements + within)[:, None] + dims
 
 
 @triton.jit
