@@ -8,11 +8,12 @@ import statistics
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING, Any
 
 from benchmarks.gpu_run import read
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 type SpeedUps = dict[str, dict[str, float]]  # the peer's time over ours, by backend and then by workload
 
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     out = args.out or results.with_name("flashinfer.svg")
     try:
         draw(read_timings(results)).savefig(out)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ModuleNotFoundError) as error:
         print(f"error: cannot chart {results}: {error}", file=sys.stderr)
         return 1
     print(f"Drew {out}")
@@ -66,8 +67,10 @@ def speed_ups(timings: Sequence[Mapping[str, Any]]) -> SpeedUps:
     return found
 
 
-def draw(timings: Sequence[Mapping[str, Any]]) -> Figure:
+def draw(timings: Sequence[Mapping[str, Any]]) -> "Figure":
     """A bar for each workload and backend. A dashed line marks the peer."""
+    from matplotlib.figure import Figure  # late, because the floor version set lacks it
+
     device, peer = _setting(timings[-1])
     by_backend = speed_ups(timings)
     rows = [*dict.fromkeys(timing["workload"] for timing in timings), _MEAN]
