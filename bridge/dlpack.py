@@ -27,13 +27,26 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
 
     Never donate it: on a GPU that overwrites the tensor, and on a CPU it silently makes a copy.
 
-    On a GPU, JAX's work on it waits for what Torch's current stream holds now. Until that work is done, do not write
-    to the tensor, and keep it or the array. `SharedKVCache.step` keeps its own arguments.
+    On a GPU, JAX's work on it waits for what Torch's current stream holds now. Until that work is done, do not write to
+    the tensor, and keep it or the array. `SharedKVCache.step` keeps its own arguments.
+
+    Args:
+        tensor: A tensor of any shape, on the CPU or an NVIDIA GPU. Its axes may be in any order in memory.
+
+    Returns:
+        An array of the same shape and dtype.
 
     Raises:
         TypeError: JAX would narrow the dtype, as it does int64 unless `jax_enable_x64` is set.
         ValueError: The tensor has gaps or is misaligned, so that only a copy would do.
         RuntimeError: Torch is capturing a CUDA graph.
+
+    Examples:
+        >>> import torch
+        >>> from jaxattn import bridge
+        >>> tensor = torch.ones(2, 3)
+        >>> bridge.to_jax(tensor).unsafe_buffer_pointer() == tensor.data_ptr()
+        True
     """
     streams.refuse_capture(tensor)
     array = borrow("tensor", tensor)
@@ -46,6 +59,18 @@ def to_torch(array: jax.Array) -> torch.Tensor:
 
     On a GPU, Torch's current stream waits for the array. Do not donate the array while the tensor lives: on a GPU that
     raises, and on a CPU it silently makes a copy. To write from both frameworks, use `SharedKVCache`.
+
+    Args:
+        array: An array of any shape, on one device, outside `jax.jit`.
+
+    Returns:
+        A tensor of the same shape and dtype.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn import bridge
+        >>> bridge.to_torch(jnp.arange(3)).tolist()
+        [0, 1, 2]
     """
     if isinstance(array, jax.core.Tracer):
         raise TypeError("array is traced, so it has no memory yet; call to_torch outside jax.jit")

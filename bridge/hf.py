@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from jaxattn.bridge import calls, dlpack, streams
-from jaxattn.bridge.hf_mask import Mask, PagedOffset, read_mask
+from jaxattn.bridge.hf_mask import CausalMask, PagedOffset, read_mask
 from jaxattn.bridge.shared import SharedKVCache
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
@@ -29,6 +29,7 @@ __all__ = ["PagedCache"]
 
 _NAME = "jaxattn"
 _OWNER = "_jaxattn_layer"  # a model hands its attention only what the cache returned, so the keys carry their layer
+_FIXED_SIZE = "a PagedCache has a fixed batch_size; make one of the size that you need"
 _UNSUPPORTED = ("dropout", "output_attentions", "position_bias", "head_mask", "cu_seq_lens_q", "block_table", "indices")
 
 
@@ -38,14 +39,29 @@ class PagedCache(transformers.Cache):
     Padding is not stored, so a request's `n`-th real token is at position `n` of its pages.
 
     Args:
-        model: Gives the shape, dtype and device. Its attention implementation must be "jaxattn".
+        model: Gives the shape, dtype and device. Its attention implementation must be `"jaxattn"`.
         batch_size: The number of requests, times the number of beams.
         max_length: The most real tokens that a request may reach.
-        dtype, k_scale, v_scale: As in `KVCache.zeros`. The default dtype is the model's.
+        page_size: The tokens in a page.
+        dtype: The number format of the stored values, which may be fp8. The default is the model's.
+        k_scale: A scalar, or `[num_layers]`. A stored key times it is the real key.
+        v_scale: The same for the values.
 
     Attributes:
         shared: The `SharedKVCache`, which holds one `KVCache` with a layer axis.
-        block_table: int32 `[batch_size, max_pages]`.
+        block_table: The pages of each request, int32 `[batch_size, max_pages]`.
+
+    Examples:
+        >>> import torch, transformers
+        >>> from jaxattn.bridge.hf import PagedCache
+        >>> config = transformers.LlamaConfig(
+        ...     vocab_size=8, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+        ... )
+        >>> model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="jaxattn")
+        >>> cache = PagedCache(model, batch_size=1, max_length=8)
+        >>> tokens = model.generate(torch.tensor([[3, 4, 5]]), cache=cache, max_new_tokens=1)
+        >>> cache.extend(1).seq_lens.tolist()  # the batch with which JAX decodes the new token
+        [4]
     """
 
     def __init__(
@@ -78,12 +94,20 @@ class PagedCache(transformers.Cache):
         self.block_table = torch.arange(num_pages, dtype=torch.int32, device=model.device).view(batch_size, max_pages)
         self._page_size = page_size
         self._real = torch.ones(batch_size, 0, dtype=torch.bool, device=model.device)  # the attention mask so far
-        self._step: tuple[torch.Tensor, ...] = ()  # what the layers of one forward pass have in common
+        # What the layers of one forward pass have in common.
+        self._slots = self._seq_lens = self.block_table.new_empty(0)
         self._keywords: dict[str, Any] = {}
         super().__init__(layers=[_Layer(self, index) for index in range(layers)])
 
     def extend(self, count: int = 1) -> Batch:
-        """Give each request `count` more tokens, and return the batch with which a `shared.step` must write them."""
+        """Give each request more tokens, for JAX to write.
+
+        Args:
+            count: The number of new tokens in each request.
+
+        Returns:
+            The batch with which a `shared.step` must write them. It has `batch_size * count` query tokens.
+        """
         streams.refuse_capture(self.block_table)
         size, count = len(self._real), checks.static_int("count", count, minimum=1)
         real = torch.cat([self._real[:, : self.get_seq_length()], self._real.new_ones(size, count)], dim=1)
@@ -92,14 +116,25 @@ class PagedCache(transformers.Cache):
         return Batch(np.arange(size + 1) * count, lens.cpu().numpy(), self.block_table.cpu().numpy())
 
     def reset(self) -> None:
+        """Forget every token, and keep the memory."""
         self._keep(self._real[:, :0])
 
     def crop(self, tokens_to_remove: int) -> None:
+        """Forget the last tokens of every request.
+
+        Args:
+            tokens_to_remove: As in `transformers`, `-n` drops `n` tokens, counting padding.
+        """
         if tokens_to_remove > 0:
             raise ValueError(f"as in transformers, crop(-n) drops n tokens; got {tokens_to_remove}")
         self._keep(self._real[:, : tokens_to_remove or None])
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        """Copy pages among the requests, as beam search asks.
+
+        Args:
+            beam_idx: Integers `[batch_size]`. Request `i` takes the tokens of request `beam_idx[i]`.
+        """
         streams.refuse_capture(self.block_table)
         beam_idx = beam_idx.to(self.block_table.device)
         used = self.block_table[:, : -(-self._real.shape[1] // self._page_size)].long()
@@ -109,10 +144,12 @@ class PagedCache(transformers.Cache):
         self._keep(self._real[beam_idx])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        raise NotImplementedError("a PagedCache has a fixed batch_size; make one of the size that you need")
+        """Raises `NotImplementedError`, because the batch size is fixed."""
+        raise NotImplementedError(_FIXED_SIZE)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        self.batch_repeat_interleave(0)
+        """Raises `NotImplementedError`, because the batch size is fixed."""
+        raise NotImplementedError(_FIXED_SIZE)
 
     def _keep(self, real: torch.Tensor) -> None:
         self._real = real
@@ -134,7 +171,7 @@ class PagedCache(transformers.Cache):
             )
         return lens
 
-    def _begin(self, mask: Mask, cached: int) -> None:
+    def _begin(self, mask: CausalMask, cached: int) -> None:
         if len(mask.keys) != len(self._real):
             raise ValueError(
                 f"the PagedCache has batch_size={len(self._real)}, but got {len(mask.keys)} requests or beams"
@@ -146,20 +183,20 @@ class PagedCache(transformers.Cache):
         lens = self._lengths(mask.keys)
         position = (mask.keys.cumsum(1)[:, cached:] - 1).clamp(min=0)
         slots = self.block_table.gather(1, position // self._page_size) * self._page_size + position % self._page_size
-        self._step = torch.where(mask.queries, slots, -1).flatten().int(), lens
+        self._slots, self._seq_lens = torch.where(mask.queries, slots, -1).flatten().int(), lens
         self._real, self._keywords = mask.keys, self.shared.keywords()
 
-    def _write(self, layer: "_Layer", mask: Mask, k: torch.Tensor, v: torch.Tensor) -> None:
+    def _write(self, layer: "_Layer", mask: CausalMask, k: torch.Tensor, v: torch.Tensor) -> None:
         if layer.index == 0:
             self._begin(mask, layer.length)
         with self.shared.torch() as kv:
-            calls.write_kv(kv, _rows(k), _rows(v), self._step[0], layer=layer.index, **self._keywords)
+            calls.write_kv(kv, _rows(k), _rows(v), self._slots, layer=layer.index, **self._keywords)
         layer.length = mask.keys.shape[1]
 
     def _attend(self, q: torch.Tensor, query_start_loc: torch.Tensor, **options: Any) -> torch.Tensor:
         options |= self._keywords
         with self.shared.torch() as kv:
-            return calls.paged_attention(q, kv, query_start_loc, self._step[1], self.block_table, **options)
+            return calls.paged_attention(q, kv, query_start_loc, self._seq_lens, self.block_table, **options)
 
 
 class _Layer(transformers.CacheLayerMixin):
@@ -206,8 +243,9 @@ def _attention(
     for name in _UNSUPPORTED:
         if isinstance(others.get(name), torch.Tensor) or others.get(name):
             raise NotImplementedError(f'jaxattn\'s attention has no {name}; use attn_implementation="eager"')
-    mask, (layer, cached_value) = attention_mask, getattr(key, _OWNER, (None, value))
-    if not isinstance(mask, Mask):
+    mask = attention_mask
+    layer, cached_value = getattr(key, _OWNER, (None, value))
+    if not isinstance(mask, CausalMask):
         raise NotImplementedError(
             "jaxattn's attention needs a decoder that builds its own causal mask from a 2-D attention_mask, "
             f'and got {type(mask).__name__}; use attn_implementation="sdpa"'
@@ -237,7 +275,9 @@ def _attention(
         return out[order.argsort()].unflatten(0, rows.shape)
 
     out = attend(mask.queries)
-    return out if mask.trailing is None else out + attend(mask.trailing, causal=False, sliding_window=None), None
+    if mask.trailing is not None:
+        out = out + attend(mask.trailing, causal=False, sliding_window=None)
+    return out, None
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:

@@ -14,11 +14,11 @@ class PagedOffset(int):
 
 
 class _NotATensorError(NotImplementedError, AttributeError):
-    """An `AttributeError` too, so that `hasattr` works on a `Mask`."""
+    """An `AttributeError` too, so that `hasattr` works on a `CausalMask`."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Mask:
+class CausalMask:
     """Causal attention among the tokens that are not padding."""
 
     keys: torch.Tensor  # bool [B, keys]
@@ -49,7 +49,7 @@ def read_mask(
     use_vmap: bool = False,
     device: torch.device | None = None,
     **_: Any,
-) -> Mask:
+) -> CausalMask:
     """The mask function that is registered with `transformers`. Offsets count padding."""
     streams.refuse_capture(device, attention_mask)
     start, end = int(q_offset), int(q_offset) + q_length
@@ -78,7 +78,7 @@ def read_mask(
         trailing = queries.flip(1).cumsum(1).flip(1) == 0
     keys = torch.nn.functional.pad(attention_mask, (0, max(0, kv_offset + kv_length - end)))
     keys = keys[:, kv_offset : kv_offset + kv_length]
-    return Mask(keys, queries, local_size, isinstance(kv_offset, PagedOffset), refusal, trailing)
+    return CausalMask(keys, queries, local_size, isinstance(kv_offset, PagedOffset), refusal, trailing)
 
 
 def _is_causal(

@@ -19,21 +19,21 @@ from jaxattn.torch_common import dtypes, values
 
 _MULTIPLIERS = ("alpha", "A_scale", "B_scale", "scale_a", "scale_b")
 _SMALL = (*_MULTIPLIERS, "global_scale", "mask")  # these may stay on the host
-_PAIR = "(Tensor, Tensor)"
 
 
-def _register(fn: Callable[..., Any], types: str, fake: Callable[..., Any], results: str = "Tensor") -> None:
-    names = list(inspect.signature(fn).parameters)
-    parameters = ", ".join(f"{kind} {name}" for kind, name in zip(types.split(), names, strict=True))
+def _operator(fake: Callable[..., Any]) -> None:
+    """Register the function of `jaxattn.quant` that has the name of `fake`, whose annotations give the schema."""
+    fn = getattr(quant, fake.__name__)
+    names = list(inspect.signature(fake).parameters)
 
     def run(*args: Any) -> Any:
         return _run(fn, dict(zip(names, args, strict=True)))
 
     torch.library.custom_op(
-        f"jaxattn::{fn.__name__}",
+        f"jaxattn::{fake.__name__}",
         run,
         mutates_args=(),
-        schema=f"({parameters}) -> {results}",
+        schema=torch.library.infer_schema(fake, mutates_args=()),
         tags=(torch.Tag.cudagraph_unsafe,),  # JAX launches on its own stream, which a capture would miss
     ).register_fake(fake)
 
@@ -85,68 +85,124 @@ def _rows_of(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     return x.new_empty((*x.shape[:-1], width), dtype=dtype)
 
 
-_register(quant.nvfp4_global_scale, "Tensor", lambda a: a.new_empty(a.shape[:-2], dtype=torch.float32))
-_register(quant.nvfp4_quantize, "Tensor Tensor str bool", lambda a, g, layout, _: _quantized(a, layout), _PAIR)
-_register(quant.nvfp4_batched_quantize, "Tensor Tensor str", lambda a, g, layout: _quantized(a, layout), _PAIR)
-_register(
-    quant.scaled_fp4_grouped_quantize,
-    "Tensor Tensor Tensor str",
-    lambda a, mask, g, layout: _quantized(a, layout),
-    _PAIR,
-)
-_register(
-    quant.silu_and_mul_scaled_nvfp4_experts_quantize,
-    "Tensor Tensor Tensor str",
-    lambda a, mask, g, layout: _quantized(a, layout, halves=2),
-    _PAIR,
-)
-_register(quant.mxfp4_quantize, "Tensor str", lambda a, layout: _quantized(a, layout, 32), _PAIR)
-_register(
-    quant.nvfp4_dequantize,
-    "Tensor Tensor Tensor str bool ScalarType",
-    lambda codes, *rest: _rows_of(codes, 2 * codes.shape[-1], rest[-1]),
-)
-_register(
-    quant.mxfp4_dequantize,
-    "Tensor Tensor str ScalarType",
-    lambda codes, *rest: _rows_of(codes, 2 * codes.shape[-1], rest[-1]),
-)
-_register(quant.swizzle_scales, "Tensor str", lambda x, layout: _buffer(x, x.shape[-1], layout, x.dtype))
-_register(
-    quant.unswizzle_scales,
-    "Tensor SymInt SymInt str",
-    lambda x, rows, blocks, _: x.new_empty((*x.shape[:-2], rows, blocks)),
-)
-_register(quant.shuffle_rows, "Tensor", lambda x: x.new_empty(x.shape))
-_register(quant.unshuffle_rows, "Tensor", lambda x: x.new_empty(x.shape))
-_register(
-    quant.bmm_fp8,
-    "Tensor Tensor Tensor Tensor ScalarType str",
-    lambda a, b, sa, sb, dtype, _: _rows_of(a, b.shape[-1], dtype),
-)
-_register(
-    quant.scaled_fp8_mm,
-    "Tensor Tensor Tensor Tensor ScalarType Tensor?",
-    lambda a, b, sa, sb, dtype, _: _rows_of(a, b.shape[-1], dtype),
-)
-_register(
-    quant.mm_fp4,
-    "Tensor Tensor Tensor Tensor Tensor? ScalarType int bool str",
-    lambda a, b, sa, sb, alpha, dtype, *_: _rows_of(a, b.shape[-1], dtype),
-)
-_register(
-    quant.scaled_fp4_mm,
-    "Tensor Tensor Tensor Tensor Tensor ScalarType str",
-    lambda a, b, sa, sb, alpha, dtype, _: _rows_of(a, b.shape[0], dtype),
-)
-_register(
-    quant.fp8_blockscale_quantize,
-    "Tensor",
-    lambda x: (_rows_of(x, x.shape[-1], torch.float8_e4m3fn), _rows_of(x, x.shape[-1] // 128, torch.float32)),
-    _PAIR,
-)
-_register(
-    quant.fp8_blockscale_gemm,
-    "Tensor Tensor Tensor? Tensor? ScalarType str",
-    lambda x, weight, sx, sw, dtype, _: _rows_of(x, weight.shape[0], dtype),
-)
+@_operator
+def nvfp4_global_scale(a: Tensor) -> Tensor:
+    return a.new_empty(a.shape[:-2], dtype=torch.float32)
+
+
+@_operator
+def nvfp4_quantize(a: Tensor, global_scale: Tensor, scale_layout: str, do_shuffle: bool) -> tuple[Tensor, Tensor]:
+    return _quantized(a, scale_layout)
+
+
+@_operator
+def nvfp4_batched_quantize(a: Tensor, global_scale: Tensor, scale_layout: str) -> tuple[Tensor, Tensor]:
+    return _quantized(a, scale_layout)
+
+
+@_operator
+def scaled_fp4_grouped_quantize(
+    a: Tensor, mask: Tensor, global_scale: Tensor, scale_layout: str
+) -> tuple[Tensor, Tensor]:
+    return _quantized(a, scale_layout)
+
+
+@_operator
+def silu_and_mul_scaled_nvfp4_experts_quantize(
+    a: Tensor, mask: Tensor, global_scale: Tensor, scale_layout: str
+) -> tuple[Tensor, Tensor]:
+    return _quantized(a, scale_layout, halves=2)
+
+
+@_operator
+def mxfp4_quantize(a: Tensor, scale_layout: str) -> tuple[Tensor, Tensor]:
+    return _quantized(a, scale_layout, block=32)
+
+
+@_operator
+def nvfp4_dequantize(
+    codes: Tensor, scales: Tensor, global_scale: Tensor, scale_layout: str, shuffled: bool, dtype: torch.dtype
+) -> Tensor:
+    return _rows_of(codes, 2 * codes.shape[-1], dtype)
+
+
+@_operator
+def mxfp4_dequantize(codes: Tensor, scales: Tensor, scale_layout: str, dtype: torch.dtype) -> Tensor:
+    return _rows_of(codes, 2 * codes.shape[-1], dtype)
+
+
+@_operator
+def swizzle_scales(scales: Tensor, scale_layout: str) -> Tensor:
+    return _buffer(scales, scales.shape[-1], scale_layout, scales.dtype)
+
+
+@_operator
+def unswizzle_scales(scales: Tensor, rows: int, blocks: int, scale_layout: str) -> Tensor:
+    return scales.new_empty((*scales.shape[:-2], rows, blocks))
+
+
+@_operator
+def shuffle_rows(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@_operator
+def unshuffle_rows(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@_operator
+def bmm_fp8(A: Tensor, B: Tensor, A_scale: Tensor, B_scale: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
+    return _rows_of(A, B.shape[-1], dtype)
+
+
+@_operator
+def scaled_fp8_mm(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype, bias: Tensor | None
+) -> Tensor:
+    return _rows_of(a, b.shape[-1], out_dtype)
+
+
+@_operator
+def mm_fp4(
+    a: Tensor,
+    b: Tensor,
+    a_descale: Tensor,
+    b_descale: Tensor,
+    alpha: Tensor | None,
+    out_dtype: torch.dtype,
+    block_size: int,
+    use_8x4_sf_layout: bool,
+    backend: str,
+) -> Tensor:
+    return _rows_of(a, b.shape[-1], out_dtype)
+
+
+@_operator
+def scaled_fp4_mm(
+    a: Tensor,
+    b: Tensor,
+    block_scale_a: Tensor,
+    block_scale_b: Tensor,
+    alpha: Tensor,
+    out_dtype: torch.dtype,
+    backend: str,
+) -> Tensor:
+    return _rows_of(a, b.shape[0], out_dtype)
+
+
+@_operator
+def fp8_blockscale_quantize(input: Tensor) -> tuple[Tensor, Tensor]:
+    return _rows_of(input, input.shape[-1], torch.float8_e4m3fn), _rows_of(input, input.shape[-1] // 128, torch.float32)
+
+
+@_operator
+def fp8_blockscale_gemm(
+    input: Tensor,
+    weight: Tensor,
+    input_scale: Tensor | None,
+    weight_scale: Tensor | None,
+    out_dtype: torch.dtype,
+    backend: str,
+) -> Tensor:
+    return _rows_of(input, weight.shape[0], out_dtype)

@@ -6,16 +6,16 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import torch as pt  # the class below has a method named `torch`
 
-from jaxattn.bridge import dlpack, memory, private, program, streams
-from jaxattn.bridge.allocation import Allocation, InUseError, lent
-from jaxattn.bridge.views import ReadOnlyKVCache, jax_scales
+from jaxattn.bridge import dlpack, memory, private, program, streams, takeover
+from jaxattn.bridge.allocation import Allocation, InUseError
+from jaxattn.bridge.views import jax_scales
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.core import checks
 from jaxattn.torch_common import arguments, pages
@@ -29,33 +29,55 @@ _LOST = (
 )
 
 
+class _Turn(NamedTuple):
+    """Who is using the cache, and through which method."""
+
+    thread: int
+    method: Literal["step", "torch"]
+
+
 class SharedKVCache:
-    """Takes over a `KVCache`, or a pytree of them. JAX then writes through `step`, and Torch through `torch`.
+    """Takes over a JAX cache. JAX then writes through `step`, and Torch through `torch`.
 
-    Both use one allocation, whose address never changes. The arrays of `cache` are consumed, not copied.
+    Both use one allocation, whose address never changes. Threads take turns.
 
-    Threads take turns. One that has waited `timeout` seconds for another's `torch` block raises `RuntimeError`.
+    Args:
+        cache: A `KVCache`, or a pytree of them, on one device. Its arrays are consumed, not copied.
+        timeout: The seconds that a thread waits for another's `torch` block, before it raises `RuntimeError`.
+
+    Examples:
+        >>> import jaxattn as ja
+        >>> from jaxattn import bridge
+        >>> shared = bridge.SharedKVCache(ja.KVCache.zeros(4, 16, 2, 64))
+        >>> with shared.torch() as kv:
+        ...     kv[0] = 3  # page 0
+        >>> def read(cache, slots):
+        ...     return cache, cache.read(slots)
+        >>> k, v = shared.step(read, [0, 16])
+        >>> k[:, 0, 0].tolist()
+        [3.0, 0.0]
     """
 
     def __init__(self, cache: Any, *, timeout: float = 30.0) -> None:
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
-        caches = _check_caches(cache)
+        caches = takeover.check_caches(cache)
         pools, rest = program.split(cache)
         try:
             self._allocation = Allocation(pools)
         except InUseError as error:
             if any(pool.is_deleted() for pool in pools):
+                # The attempt consumed the caller's arrays, and only a change in place can give the contents back.
                 survivors = jax.tree.leaves(program.join(error.survivors, rest), is_leaf=program.is_cache)
                 for given, survivor in zip(caches, survivors, strict=True):
-                    vars(given)["data"] = survivor.data
+                    object.__setattr__(given, "data", survivor.data)
             raise
         self._rest = jax.device_put(rest, self._allocation.jax_device, may_alias=False)
         self._dtypes = [getattr(pt, each.dtype.name) for each in caches for _ in jax.tree.leaves(each.data)]
         self._programs: dict[Hashable, program.Program] = {}
         self._adopted: list[tuple[pt.Tensor, pt.UntypedStorage]] = []
         self._lock, self._timeout = threading.Lock(), timeout
-        self._holder: tuple[int, str] | None = None
+        self._holder: _Turn | None = None
         self._lost = False
 
     @classmethod
@@ -72,8 +94,31 @@ class SharedKVCache:
     ) -> Self:
         """Copy a Torch cache once into shared memory, and make `tensor` itself a contiguous view of that.
 
-        `tensor` may be a `(k, v)` pair, or a list or dict of caches. It stays usable between steps without a `torch`
-        block, from the thread and stream that call `step`. Older views of it raise from now on.
+        The tensor stays usable between steps without a `torch` block, from the thread and stream that call `step`.
+        Older views of it raise from now on.
+
+        Args:
+            tensor: The cache, `[num_pages, 2, page_size, Hkv, D]` by default, or a `(k, v)` pair of `[num_pages,
+                page_size, Hkv, D]`. A leading layer axis is recognised. It may also be a list or a dict of caches.
+            layout: `"NHD"` or `"HND"`, which swaps the token and head axes.
+            kv_axis: Where K and V are stacked: 0 (before the page axis), 1 (after it) or `None` (a pair).
+            dtype: The fp8 format of a uint8 tensor.
+            k_scale: A scalar, or `[num_layers]`. A stored key times it is the real key.
+            v_scale: The same for the values.
+            timeout: The seconds that a thread waits for another's `torch` block, before it raises `RuntimeError`.
+
+        Returns:
+            The shared cache.
+
+        Examples:
+            >>> import jax.numpy as jnp, torch
+            >>> from jaxattn import bridge
+            >>> kv = torch.zeros(4, 2, 16, 2, 64)
+            >>> shared = bridge.SharedKVCache.adopt(kv)
+            >>> ones = jnp.ones((1, 2, 64))
+            >>> shared.step(lambda cache: (cache.write(ones, ones, [17]), None))
+            >>> kv[1, 0, :3, 0, 0].tolist()
+            [0.0, 1.0, 0.0]
         """
 
         def is_one(node: Any) -> bool:
@@ -90,7 +135,7 @@ class SharedKVCache:
         tensors = jax.tree.leaves(tensor)
         streams.refuse_capture(*tensors, k_scale, v_scale)
         caches = jax.tree.map(allocate, tensor, is_leaf=is_one)
-        _check_adoptable(tensors)
+        takeover.check_adoptable(tensors)
         shared = cls(caches, timeout=timeout)
         old = [each.untyped_storage() for each in tensors]
         with shared.torch():
@@ -106,12 +151,20 @@ class SharedKVCache:
         return shared
 
     def step(self, fn: Callable[..., tuple[Any, Any]], *args: Any) -> Any:
-        """Run `fn(cache, *args) -> (cache, out)` under `jax.jit`, updating the cache in place, and return `out`.
+        """Run `fn(cache, *args) -> (cache, out)` under `jax.jit`, updating the cache in place.
 
-        `fn` is compiled once for each shape of `args`, so pass the same function each time. If it fails while it is
-        traced, returns something else, or would copy the cache, this raises and the cache is as it was.
+        If `fn` fails while it is traced, returns something else, or would copy the cache, this raises and the cache is
+        as it was.
 
         On a GPU this returns before the step has run. Arguments from `to_jax` and `view_cache` are kept until it has.
+
+        Args:
+            fn: Takes the cache, or the pytree of them, and returns it updated, with any other result. It is compiled
+                once for each shape of `args`, so pass the same function each time.
+            *args: Pytrees of JAX or NumPy arrays. Pass a Torch tensor as `to_jax(tensor)`.
+
+        Returns:
+            `out`.
         """
         program.check_arguments(args)
         key = fn if _is_hashable(fn) else id(fn)
@@ -148,10 +201,16 @@ class SharedKVCache:
 
     @contextlib.contextmanager
     def torch(self, *side_streams: pt.cuda.Stream) -> Iterator[Any]:
-        """Lend the cache to Torch, as tensors shaped like `cache.data`. An fp8 cache comes in its fp8 dtype.
+        """Lend the cache to Torch for the length of a `with` block.
 
-        After the block they raise, as does every view of them. On a GPU, the block's work is ordered with the steps
-        before and after it if it is on the current stream or on one of `side_streams`.
+        After the block the tensors raise, as does every view of them. On a GPU, the block's work is ordered with the
+        steps before and after it if it is on the current stream or on one of `side_streams`.
+
+        Args:
+            *side_streams: Other CUDA streams of the cache's device on which the block uses it.
+
+        Yields:
+            Tensors shaped like `cache.data`, in the pytree of the caches. An fp8 cache comes in its fp8 dtype.
         """
         with self._turn("torch"):
             allocation, order = self._allocation, self._allocation.order
@@ -181,7 +240,11 @@ class SharedKVCache:
                     order.before_torch(allocation.arrays, order.current_streams())
 
     def keywords(self) -> Any:
-        """For each cache, the `layout`, `kv_axis`, `k_scale` and `v_scale` to give to the Torch calls."""
+        """What the Torch calls must be told about the cache.
+
+        Returns:
+            For each cache, a dict of its `layout`, `kv_axis`, `k_scale` and `v_scale`.
+        """
 
         def describe(cache: KVCache) -> dict[str, Any]:
             scales = {name: dlpack.to_torch(getattr(cache, name)).clone() for name in ("k_scale", "v_scale")}
@@ -193,23 +256,24 @@ class SharedKVCache:
         raise TypeError("a SharedKVCache cannot be copied or pickled; clone its tensors inside `with shared.torch()`")
 
     @contextlib.contextmanager
-    def _turn(self, what: str) -> Iterator[None]:
+    def _turn(self, method: Literal["step", "torch"]) -> Iterator[None]:
         thread, holder = threading.get_ident(), self._holder
-        if holder and holder[0] == thread:
-            inside = "a `with shared.torch()` block; leave it first" if holder[1] == "torch" else "fn; use its argument"
-            raise RuntimeError(f"shared.{what}() was called inside {inside}")
+        if holder and holder.thread == thread:
+            if holder.method == "step":
+                raise RuntimeError(f"shared.{method}() was called inside fn; use its argument")
+            raise RuntimeError(f"shared.{method}() was called inside a `with shared.torch()` block; leave it first")
         streams.refuse_capture(self._allocation.device)
         streams.release_retired()
         memory.warn_if_idle(self._allocation.jax_device)  # any earlier step may have made JAX grow
         while not self._lock.acquire(timeout=self._timeout):
-            if self._holder is holder and holder and holder[1] == "torch":
+            if self._holder is holder and holder and holder.method == "torch":
                 raise RuntimeError(
                     f"another thread has been inside `with shared.torch()` for {self._timeout} seconds; have it leave "
                     "the block, or give SharedKVCache a longer timeout"
                 )
             holder = self._holder  # a step always ends, however long it compiles
         try:
-            self._holder = thread, what
+            self._holder = _Turn(thread, method)
             if self._lost:
                 raise RuntimeError(_LOST)
             yield
@@ -222,7 +286,8 @@ class SharedKVCache:
         for index, (tensor, storage) in enumerate(self._adopted):
             moved = storage.data_ptr() != self._allocation.addresses[index]  # as by share_memory_
             if moved or tensor.untyped_storage() is not storage:
-                storage = self._allocation.view(index, tensor.dtype).untyped_storage() if moved else storage
+                if moved:
+                    storage = self._allocation.view(index, tensor.dtype).untyped_storage()
                 self._adopted[index] = tensor.new_empty(0).set_(storage), storage
                 raise RuntimeError(
                     "an adopted tensor was pointed at other memory, so writes to it no longer reach the cache; "
@@ -242,47 +307,3 @@ def _is_hashable(value: Any) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _check_caches(tree: Any) -> list[KVCache]:
-    caches = jax.tree.leaves(tree, is_leaf=program.is_cache)
-    if not caches or not all(map(program.is_cache, caches)):
-        found = ", ".join(sorted({type(cache).__name__ for cache in caches})) or repr(tree)
-        raise TypeError(
-            f"cache must be a KVCache or a pytree of them, got {found}; for Torch's, see SharedKVCache.adopt"
-        )
-    if any(isinstance(cache, ReadOnlyKVCache) for cache in caches):
-        raise ValueError("Torch owns a cache from view_cache, so JAX cannot take it over; use SharedKVCache.adopt")
-    for pool in program.split(tree)[0]:
-        if checks.is_traced(pool) or not isinstance(pool, jax.Array):
-            raise TypeError(f"cache.data must be JAX arrays, outside jax.jit; got {type(pool).__name__}")
-        if pool.is_deleted():
-            raise ValueError("cache has been donated, or taken over by another SharedKVCache; use that one")
-        if not pool.size:
-            raise ValueError(f"a shared cache needs at least one page, got shape {pool.shape}")
-        if "host" in str(pool.sharding.memory_kind) and next(iter(pool.devices())).platform != "cpu":
-            raise ValueError("cache is in pinned host memory; put it on the GPU, or on the CPU device")
-        if tuple(pool.format.layout.major_to_minor) != tuple(range(pool.ndim)):  # type: ignore[attr-defined]
-            raise ValueError("cache.data must be row-major in memory; for a Torch tensor, use SharedKVCache.adopt")
-    return caches
-
-
-def _check_adoptable(tensors: Sequence[pt.Tensor]) -> None:
-    """Whatever else views their storage would be left behind."""
-    sizes: dict[pt.UntypedStorage, int] = {}
-    for tensor in tensors:
-        if tensor.requires_grad:
-            raise ValueError("tensor requires grad, but a cache is written in place; use requires_grad_(False)")
-        sizes[tensor.untyped_storage()] = sizes.get(tensor.untyped_storage(), 0) + tensor.nbytes
-    for storage, size in sizes.items():
-        if size != storage.nbytes():
-            raise ValueError(
-                f"the tensors hold {size} bytes of a storage of {storage.nbytes()}, whose other views would go stale; "
-                "adopt the whole allocation, once, or a clone"
-            )
-        if storage in lent:
-            raise ValueError("tensor already views a SharedKVCache; use that one")
-    for device in {tensor.device for tensor in tensors}:
-        streams.finish(device)  # a step may still hold an import that its caller has dropped
-    if dlpack.has_import(tensors):
-        raise ValueError("a result of view_cache or to_jax still views tensor, and would go stale; drop it first")

@@ -65,9 +65,9 @@ def release_retired() -> None:
             _retired.append(([stream.record_event() for stream in used], memory))
     for _ in range(len(_retired)):
         with contextlib.suppress(IndexError):  # another thread took it
-            entry = _retired.popleft()
-            if not all(event.query() for event in entry[0]):
-                _retired.appendleft(entry)
+            events, memory = _retired.popleft()
+            if not all(event.query() for event in events):
+                _retired.appendleft((events, memory))
                 return
 
 

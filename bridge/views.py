@@ -17,7 +17,7 @@ from jaxattn.torch_common.arguments import Storage
 @exportable
 @jax.tree_util.register_pytree_with_keys_class
 class ReadOnlyKVCache(KVCache):
-    """JAX would write to a copy, which Torch would never see."""
+    """A cache on Torch's memory. It refuses writes, because JAX would write to a copy that Torch never sees."""
 
     def _check_writable(self) -> NoReturn:
         raise ValueError(
@@ -35,13 +35,32 @@ def view_cache(
     k_scale: Any = 1.0,
     v_scale: Any = 1.0,
 ) -> KVCache:
-    """A read-only `KVCache` on the memory of a Torch tensor, or of a `(k, v)` pair.
+    """A read-only `KVCache` on the memory of a Torch cache.
 
     Never donate it: on a GPU, JAX may then overwrite the tensor.
 
-    If the tensor is a view of another layout, such as an HND shape on NHD memory, the result has the layout of the
-    memory. Make a new view after each Torch write, which on a GPU is what orders the streams, and let Torch write again
-    only once it has JAX's results, as from `to_torch`.
+    Make a new view after each Torch write, which on a GPU is what orders the streams, and let Torch write again only
+    once it has JAX's results, as from `to_torch`.
+
+    Args:
+        tensor: The cache, `[num_pages, 2, page_size, Hkv, D]` by default, or a `(k, v)` pair of `[num_pages, page_size,
+            Hkv, D]`. A leading layer axis is recognised.
+        layout: `"NHD"` or `"HND"`, which swaps the token and head axes.
+        kv_axis: Where K and V are stacked: 0 (before the page axis), 1 (after it) or `None` (a pair).
+        dtype: The fp8 format of a uint8 tensor.
+        k_scale: A scalar, or `[num_layers]`. A stored key times it is the real key.
+        v_scale: The same for the values.
+
+    Returns:
+        The cache. If the tensor is a view of another layout, such as an HND shape on NHD memory, it has the layout of
+            the memory.
+
+    Examples:
+        >>> import torch
+        >>> from jaxattn import bridge
+        >>> cache = bridge.view_cache(torch.ones(4, 2, 16, 2, 64))
+        >>> cache.num_pages, cache.page_size, cache.num_kv_heads, cache.head_dim
+        (4, 16, 2, 64)
     """
     streams.refuse_capture(*jax.tree.leaves(tensor), k_scale, v_scale)
     storage = arguments.storage(tensor, layout, kv_axis, dtype, k_scale, v_scale, None)
@@ -60,7 +79,7 @@ def jax_scales(storage: Storage, pool: Pool) -> tuple[jax.Array, jax.Array]:
 def as_stored(storage: Storage) -> tuple[list[torch.Tensor], Pool]:
     """The cache as the row-major tensors that the kernels read, and their layout. Nothing is copied."""
     pool = pages.pool_of(storage)
-    tensors = [x.view(torch.uint8) if pool.quantised else x for x in storage[:2] if x is not None]
+    tensors = [x.view(torch.uint8) if pool.quantised else x for x in (storage.first, storage.second) if x is not None]
     found = _row_major(tensors, pool)
     if not found and len(tensors) == 2 and (fused := _fuse(tensors[0], tensors[1], pool)) is not None:
         found = _row_major([fused], dataclasses.replace(pool, kv_axis=0))
@@ -69,10 +88,11 @@ def as_stored(storage: Storage) -> tuple[list[torch.Tensor], Pool]:
             f"the cache has shape {pool.shape} and strides {tensors[0].stride()}, which is none of the layouts in "
             "memory, and it is never copied. Pass the whole allocation with layer=, or allocate it contiguously."
         )
-    for tensor in found[0]:
+    tensors, pool = found
+    for tensor in tensors:
         dlpack.jax_device(tensor.device)
         dlpack.check_alignment("the cache", tensor, dlpack.KERNEL_ALIGNMENT[tensor.device.type])
-    return found
+    return tensors, pool
 
 
 def _row_major(tensors: list[torch.Tensor], pool: Pool) -> tuple[list[torch.Tensor], Pool] | None:

@@ -9,7 +9,12 @@ INSTALL = 'install FlashInfer with pip install "jaxattn[flashinfer]", and put nv
 
 
 class EntryPoint:
-    """Forwards its arguments to `name` in FlashInfer's `module`."""
+    """Forwards its arguments to a function or a class of FlashInfer.
+
+    Args:
+        module: The module that has it, such as `"flashinfer.gemm"`.
+        name: Its name there.
+    """
 
     def __init__(self, module: str, name: str) -> None:
         self.module, self.name = module, name
@@ -26,15 +31,26 @@ class EntryPoint:
             return error
 
     def resolve(self) -> Any:
+        """The function or class itself.
+
+        Raises:
+            RuntimeError: FlashInfer is missing, or this version lacks it.
+        """
         if isinstance(self._found, Exception):
             raise RuntimeError(f"{self} is not available ({self._found}); {INSTALL}") from self._found
         return self._found
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call it, with FlashInfer's own arguments."""
         return self.resolve()(*args, **kwargs)
 
 
 def exist(*entry_points: EntryPoint) -> bool:
+    """Whether the installed FlashInfer has them all. Asking imports their modules.
+
+    Args:
+        *entry_points: The entry points to look up.
+    """
     return not any(isinstance(entry_point._found, Exception) for entry_point in entry_points)
 
 
@@ -59,5 +75,10 @@ _autotune = EntryPoint("flashinfer.autotuner", "autotune")
 
 
 def autotune(*args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[Any]:
-    """FlashInfer's tuning context. Tuning changes no result, so without FlashInfer this does nothing."""
+    """FlashInfer's tuning context. Tuning changes no result, so without FlashInfer this does nothing.
+
+    Args:
+        *args: Passed to `flashinfer.autotuner.autotune`.
+        **kwargs: Passed to it too.
+    """
     return _autotune(*args, **kwargs) if exist(_autotune) else contextlib.nullcontext()

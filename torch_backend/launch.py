@@ -21,6 +21,7 @@ _WORKSPACE_NAMES = {
 
 
 def require_gpu(device: torch.device) -> None:
+    """Refuse a device on which FlashInfer's kernels cannot run."""
     if device.type != "cuda":
         translate.refuse(f"it needs an NVIDIA GPU, and the tensors are on {device}")
 
@@ -48,6 +49,7 @@ def _workspace(stream: torch.cuda.Stream, size: int, name: str) -> torch.Tensor:
 
 
 def with_workspace(call: Call, make: Callable[[str], torch.Tensor]) -> dict[str, Any]:
+    """The call's arguments, with `make(name)` as the workspace if its function takes one under that name."""
     name = _WORKSPACE_NAMES.get(call.function)
     return call.arguments | ({name: make(name)} if name else {})
 

@@ -24,6 +24,7 @@ def _setting(name: str) -> int:
 
 
 def batch_invariant_mode() -> bool:
+    """Whether `VLLM_BATCH_INVARIANT` is on. Unlike the probes, this reads it at each call."""
     return _setting("VLLM_BATCH_INVARIANT") != 0
 
 
@@ -40,37 +41,43 @@ def _has_submodule(name: str) -> bool:
 
 @functools.cache
 def has_flashinfer_cubin() -> bool:
+    """Whether `flashinfer_cubin` is installed, or `VLLM_HAS_FLASHINFER_CUBIN=1` says that there are cubins."""
     return _setting("VLLM_HAS_FLASHINFER_CUBIN") == 1 or importlib.util.find_spec("flashinfer_cubin") is not None
 
 
 @functools.cache
 def has_flashinfer() -> bool:
-    """Whether it is installed, and has kernels or can build them."""
+    """Whether FlashInfer is installed, and has cubins or nvcc with which to build them."""
     return importlib.util.find_spec("flashinfer") is not None and (has_flashinfer_cubin() or bool(shutil.which("nvcc")))
 
 
 @functools.cache
 def has_flashinfer_comm() -> bool:
+    """Whether FlashInfer is usable, and has its `comm` submodule."""
     return _has_submodule("comm")
 
 
 @functools.cache
 def has_flashinfer_moe() -> bool:
+    """Whether FlashInfer is usable, and has its `fused_moe` submodule."""
     return _has_submodule("fused_moe")
 
 
 @functools.cache
 def has_flashinfer_cutedsl() -> bool:
+    """Whether FlashInfer is usable, and has its `cute_dsl` submodule."""
     return _has_submodule("cute_dsl")
 
 
 @functools.cache
 def has_flashinfer_all2all() -> bool:
+    """Whether FlashInfer has every class that the all-to-all exchange among experts needs."""
     return has_flashinfer_comm() and entry_points.exist(*entry_points.ALL_TO_ALL)
 
 
 @functools.cache
 def has_flashinfer_trtllm_fused_moe() -> bool:
+    """Whether FlashInfer has the TRT-LLM mixtures of experts, for fp8 and for fp4."""
     return has_flashinfer_moe() and entry_points.exist(
         entry_points.trtllm_fp8_block_scale_moe,
         entry_points.trtllm_fp8_per_tensor_scale_moe,
@@ -80,6 +87,7 @@ def has_flashinfer_trtllm_fused_moe() -> bool:
 
 @functools.cache
 def has_flashinfer_cutlass_fused_moe() -> bool:
+    """Whether FlashInfer has the CUTLASS mixture of experts, and the fp4 functions that prepare its operands."""
     return has_flashinfer_moe() and entry_points.exist(
         entry_points.cutlass_fused_moe, entry_points.fp4_quantize, entry_points.nvfp4_block_scale_interleave
     )
@@ -87,6 +95,7 @@ def has_flashinfer_cutlass_fused_moe() -> bool:
 
 @functools.cache
 def has_flashinfer_cutedsl_grouped_gemm_nt_masked() -> bool:
+    """Whether FlashInfer has the masked grouped product, and the quantisers that prepare its operands."""
     return has_flashinfer_cutedsl() and entry_points.exist(
         entry_points.grouped_gemm_nt_masked,
         entry_points.scaled_fp4_grouped_quantize,
@@ -96,20 +105,35 @@ def has_flashinfer_cutedsl_grouped_gemm_nt_masked() -> bool:
 
 @functools.cache
 def has_flashinfer_fp8_blockscale_gemm() -> bool:
+    """Whether FlashInfer has the block-scaled fp8 product, and the compute capability is 9.0."""
     return has_flashinfer() and _capability() == (9, 0) and entry_points.exist(entry_points.fp8_blockscale_gemm_sm90)
 
 
 @functools.cache
 def is_flashinfer_fp8_blockscale_gemm_supported() -> bool:
+    """Whether the block-scaled fp8 product is there, and `VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER=1` turns it on."""
     return _setting("VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER") == 1 and has_flashinfer_fp8_blockscale_gemm()
 
 
 @functools.cache
 def supports_trtllm_attention() -> bool:
+    """Whether the compute capability is 10.x, there are cubins, and `VLLM_BATCH_INVARIANT` is off."""
     return not batch_invariant_mode() and has_flashinfer_cubin() and _capability()[0] == 10
 
 
 def can_use_trtllm_attention(num_qo_heads: int, num_kv_heads: int, force_use_trtllm: bool | None = None) -> bool:
+    """Whether the TRT-LLM kernels can run a model with these heads here.
+
+    Args:
+        num_qo_heads: The number of query heads.
+        num_kv_heads: The number of KV heads, which must divide that for the answer to be yes.
+        force_use_trtllm: `False` forces the answer to no.
+
+    Examples:
+        >>> from jaxattn.torch_backend import probes
+        >>> probes.can_use_trtllm_attention(8, 3)
+        False
+    """
     if num_qo_heads < 1 or num_kv_heads < 1:
         raise ValueError(f"num_qo_heads and num_kv_heads must be positive, got {num_qo_heads} and {num_kv_heads}")
     forced_off = force_use_trtllm is not None and not force_use_trtllm
@@ -129,7 +153,24 @@ def use_trtllm_attention(
     has_sinks: bool = False,
     has_spec: bool = False,
 ) -> bool:
-    """Whether vLLM would run a call on the TRT-LLM kernels. As there, `max_seq_len` plays no part."""
+    """Whether vLLM would run a call on the TRT-LLM kernels. Each reason is logged once.
+
+    Where the kernels can run, they are used for speculative decoding, fp8 queries and sinks. With
+    `kv_cache_dtype="auto"` they are also used in prefill, and in a decode of up to 256 tokens.
+
+    Args:
+        num_qo_heads: The number of query heads.
+        num_kv_heads: The number of KV heads, which must divide that for the answer to be yes.
+        num_tokens: The number of query tokens in the call.
+        max_seq_len: As in vLLM, it plays no part.
+        dcp_world_size: The number of devices in context-parallel decode. With more than one, the answer is no.
+        kv_cache_dtype: vLLM's name for the format of the cache, such as `"auto"` or `"fp8"`.
+        q_dtype: The queries' dtype.
+        is_prefill: Whether the call is a prefill.
+        force_use_trtllm: `False` forces no, `True` forces yes where the kernels can run, and `None` leaves it open.
+        has_sinks: Whether the call has attention sinks.
+        has_spec: Whether speculative decoding is on.
+    """
     if force_use_trtllm is not None and not force_use_trtllm:
         return False
     if dcp_world_size > 1:

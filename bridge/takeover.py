@@ -1,0 +1,58 @@
+"""Which JAX caches and Torch tensors a `SharedKVCache` can take over."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import torch
+
+from jaxattn.bridge import dlpack, program, streams
+from jaxattn.bridge.allocation import lent
+from jaxattn.bridge.views import ReadOnlyKVCache
+from jaxattn.cache.kv_cache import KVCache
+from jaxattn.core import checks
+
+
+def check_caches(tree: Any) -> list[KVCache]:
+    """The caches of a pytree, once it is known that JAX can donate their arrays and Torch can view them."""
+    caches = jax.tree.leaves(tree, is_leaf=program.is_cache)
+    if not caches or not all(map(program.is_cache, caches)):
+        found = ", ".join(sorted({type(cache).__name__ for cache in caches})) or repr(tree)
+        raise TypeError(
+            f"cache must be a KVCache or a pytree of them, got {found}; for Torch's, see SharedKVCache.adopt"
+        )
+    if any(isinstance(cache, ReadOnlyKVCache) for cache in caches):
+        raise ValueError("Torch owns a cache from view_cache, so JAX cannot take it over; use SharedKVCache.adopt")
+    for pool in program.split(tree)[0]:
+        if checks.is_traced(pool) or not isinstance(pool, jax.Array):
+            raise TypeError(f"cache.data must be JAX arrays, outside jax.jit; got {type(pool).__name__}")
+        if pool.is_deleted():
+            raise ValueError("cache has been donated, or taken over by another SharedKVCache; use that one")
+        if not pool.size:
+            raise ValueError(f"a shared cache needs at least one page, got shape {pool.shape}")
+        if "host" in str(pool.sharding.memory_kind) and next(iter(pool.devices())).platform != "cpu":
+            raise ValueError("cache is in pinned host memory; put it on the GPU, or on the CPU device")
+        if tuple(pool.format.layout.major_to_minor) != tuple(range(pool.ndim)):  # type: ignore[attr-defined]
+            raise ValueError("cache.data must be row-major in memory; for a Torch tensor, use SharedKVCache.adopt")
+    return caches
+
+
+def check_adoptable(tensors: Sequence[torch.Tensor]) -> None:
+    """The tensors must be all that views their storage, since any other view would be left behind."""
+    sizes: dict[torch.UntypedStorage, int] = {}
+    for tensor in tensors:
+        if tensor.requires_grad:
+            raise ValueError("tensor requires grad, but a cache is written in place; use requires_grad_(False)")
+        sizes[tensor.untyped_storage()] = sizes.get(tensor.untyped_storage(), 0) + tensor.nbytes
+    for storage, size in sizes.items():
+        if size != storage.nbytes():
+            raise ValueError(
+                f"the tensors hold {size} bytes of a storage of {storage.nbytes()}, whose other views would go stale; "
+                "adopt the whole allocation, once, or a clone"
+            )
+        if storage in lent:
+            raise ValueError("tensor already views a SharedKVCache; use that one")
+    for device in {tensor.device for tensor in tensors}:
+        streams.finish(device)  # a step may still hold an import that its caller has dropped
+    if dlpack.has_import(tensors):
+        raise ValueError("a result of view_cache or to_jax still views tensor, and would go stale; drop it first")
