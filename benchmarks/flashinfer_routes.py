@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from jaxattn.torch_backend import translate
-from jaxattn.torch_backend.problem import Problem
+from jaxattn.torch_backend.problem import TorchProblem
 from jaxattn.torch_backend.translate import Call
 
 
@@ -20,7 +20,7 @@ class Part:
     rows: slice
     call: Call
 
-    def keywords(self, problem: Problem, out: torch.Tensor) -> dict[str, Any]:
+    def keywords(self, problem: TorchProblem, out: torch.Tensor) -> dict[str, Any]:
         """Those that change from layer to layer. Without `out`, FlashInfer would fill a new tensor with zeros."""
         pages = problem.pages.k, problem.pages.v
         if self.call.plan is None:
@@ -30,7 +30,7 @@ class Part:
         return {"q": problem.q[self.rows], "paged_kv_cache": pages, "out": out[self.rows]}
 
 
-def routes(problem: Problem) -> dict[str, list[Part]]:
+def routes(problem: TorchProblem) -> dict[str, list[Part]]:
     """The whole batch on each of FlashInfer's kernels, and each pairing of kernels for decode and prefill apart."""
     found = {name: [part] for name, part in _kernels(problem, 0, len(problem.seq_lens)).items()}
     decodes = np.diff(problem.starts) == 1
@@ -42,13 +42,13 @@ def routes(problem: Problem) -> dict[str, list[Part]]:
     return found
 
 
-def _kernels(problem: Problem, first: int, last: int) -> dict[str, Part]:
+def _kernels(problem: TorchProblem, first: int, last: int) -> dict[str, Part]:
     """For the requests from `first` up to `last`."""
     starts = problem.starts[first : last + 1]
     rows = slice(int(starts[0]), int(starts[-1]))
     seq_lens, table = problem.seq_lens[first:last], problem.table[first:last]
     some = dataclasses.replace(problem, q=problem.q[rows], starts=starts - starts[0], seq_lens=seq_lens, table=table)
-    call = translate.Attention(some).call
+    call = translate.FlashInferAttention(some).call
     assert call is not None
     if call.plan is None:
         return {"trtllm": Part(rows, call)}
@@ -66,7 +66,7 @@ def _kernels(problem: Problem, first: int, last: int) -> dict[str, Part]:
 def step_of(
     route: Sequence[Part],
     prepare: Callable[[Call], Callable[..., Any]],
-    copies: Sequence[Problem],
+    copies: Sequence[TorchProblem],
     outs: list[torch.Tensor],
 ) -> Callable[[], list[torch.Tensor]]:
     """Plans once. The step has a layer for each of `outs`, and they read the copies in turn, as ours do."""

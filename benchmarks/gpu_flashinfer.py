@@ -20,7 +20,7 @@ from jaxattn.backends.target import current_target
 from jaxattn.bridge import to_torch
 from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
 from jaxattn.torch_backend import launch, reference
-from jaxattn.torch_backend.problem import Problem
+from jaxattn.torch_backend.problem import TorchProblem
 from jaxattn.torch_common import arguments
 from jaxattn.tuning.layers import Layers
 from jaxattn.tuning.timing import TimedStep
@@ -50,12 +50,12 @@ def timings(run: Run) -> None:
         run.record(peer=peer, geometric_mean=mean, slowest=slowest, aim_met=aim_met)
 
 
-def problem_of(workload: Workload, q: jax.Array, cache: ja.KVCache, batch: ja.Batch) -> Problem:
+def problem_of(workload: Workload, q: jax.Array, cache: ja.KVCache, batch: ja.Batch) -> TorchProblem:
     """On the same memory."""
     (pool,) = jax.tree.leaves(cache.data)
     storage = arguments.storage(to_torch(pool), "NHD", 1, cache.dtype, 1.0, 1.0, None)
     starts, lens, table = map(to_torch, (batch.query_start_loc, batch.seq_lens, batch.block_table))
-    return Problem.parse(to_torch(q), storage, (starts, lens, table), **workload.options)
+    return TorchProblem.parse(to_torch(q), storage, (starts, lens, table), **workload.options)
 
 
 def _build(workloads: Sequence[Workload]) -> None:
@@ -98,7 +98,7 @@ def _compare(run: Run, name: str, peer: str, layers: Layers, program: jax.stages
     return ratio, not refused
 
 
-def _peer(run: Run, route: list[Part], problems: list[Problem], outs: list[torch.Tensor]) -> TimedStep:
+def _peer(run: Run, route: list[Part], problems: list[TorchProblem], outs: list[torch.Tensor]) -> TimedStep:
     if run.dry:
         return TimedStep(
             step_of(route, lambda call: _reference(problems[0]), problems, outs), len(outs), wait_for_torch
@@ -107,6 +107,6 @@ def _peer(run: Run, route: list[Part], problems: list[Problem], outs: list[torch
     return as_a_graph(step_of(route, prepare, problems, outs), len(outs))
 
 
-def _reference(problem: Problem) -> Callable[..., Any]:
+def _reference(problem: TorchProblem) -> Callable[..., Any]:
     """Takes the place of FlashInfer's kernels for a whole batch."""
     return lambda out, **inputs: out.copy_(reference.attend(problem)[0])

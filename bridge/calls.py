@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
+from jaxattn.backends.registry import BackendName
 from jaxattn.bridge import operators, streams
+from jaxattn.core.options import VARLEN_OPTIONS
 from jaxattn.torch_common import arguments, dtypes
 from jaxattn.torch_common.arguments import KV
 
@@ -26,27 +28,39 @@ def paged_attention(
     k_scale: Any = 1.0,
     v_scale: Any = 1.0,
     layer: int | torch.Tensor | None = None,
-    backend: str = "auto",
+    backend: BackendName = "auto",
     **options: Any,
 ) -> Any:
-    """`jaxattn.paged_attention`, which describes `backend` and `options`. Returns `out`, or `(out, lse)`.
+    """`jaxattn.paged_attention` on Torch tensors. Returns `out` of shape `[T, Hq, D]`, or `(out, lse)`.
 
     Args:
         q: `[T, Hq, D]`, with any strides.
         kv: A tensor shaped like `KVCache.data` for `layout` and `kv_axis`, or a `(k, v)` pair. It is never copied. It
             may be a view of another layout, such as an HND shape on NHD memory.
-        query_start_loc, seq_lens, block_table: As in `Batch`. On a GPU pass int32, since checking int64 waits for it.
+        query_start_loc: `[B + 1]`, as in `Batch`. On a GPU pass indices as int32, since checking int64 waits for it.
+        seq_lens: `[B]`.
+        block_table: `[B, max_pages]`.
+        layout: `"NHD"` or `"HND"`.
+        kv_axis: 1 or 0 for one tensor. For a pair, leave it out.
         dtype: The fp8 format, if `kv` is uint8.
-        k_scale, v_scale: Numbers or tensors, with one value or one per layer. They multiply what is stored.
+        k_scale: A number or a tensor, with one value or one per layer. It multiplies the stored keys.
+        v_scale: The same for values.
         layer: Which layer to read, if `kv` has a leading layer axis.
+        backend: As in `jaxattn.paged_attention`.
+        **options: Any option of `jaxattn.paged_attention`, with tensors for its arrays.
+
+    Examples:
+        >>> kv = torch.ones(4, 2, 8, 1, 16)
+        >>> paged_attention(torch.zeros(1, 4, 16), kv, [0, 1], [3], [[2]], sliding_window=2).shape
+        torch.Size([1, 4, 16])
     """
     streams.refuse_capture(q)  # before metadata is read from a JAX array
     q = arguments.tensor("q", q, "T, Hq, D", dtypes.QUERIES)
     storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer)
-    parsed = arguments.options(q, **options)
+    read = arguments.read_options(q, options)
     batch = arguments.batch(query_start_loc, seq_lens, block_table)
-    out, lse = operators.paged_attention(q, *batch, _backend(backend), *storage, *parsed)
-    return _result(out, lse, parsed.return_lse)
+    out, lse = operators.paged_attention(q, *batch, _backend(backend), *storage, *operators.in_schema_order(read))
+    return _result(out, lse, read["return_lse"])
 
 
 def varlen_attention(
@@ -58,10 +72,22 @@ def varlen_attention(
     *,
     k_scale: Any = 1.0,
     v_scale: Any = 1.0,
-    backend: str = "auto",
+    backend: BackendName = "auto",
     **options: Any,
 ) -> Any:
-    """`jaxattn.varlen_attention`. `k` and `v` are `[total_keys, Hkv, D]`, and are copied if their strides demand it."""
+    """`jaxattn.varlen_attention` on Torch tensors. Returns `out` of shape `[T, Hq, D]`, or `(out, lse)`.
+
+    Args:
+        q: `[T, Hq, D]`.
+        k: `[total_keys, Hkv, D]`. It is copied if its strides demand it.
+        v: The values, shaped likewise.
+        query_start_loc: `[B + 1]`: where each request's rows of `q` begin.
+        key_start_loc: `[B + 1]`: where its rows of `k` and `v` begin.
+        k_scale: One number, which multiplies `k`.
+        v_scale: One number, which multiplies `v`.
+        backend: As in `jaxattn.paged_attention`.
+        **options: Any option of `jaxattn.varlen_attention`, with tensors for its arrays.
+    """
     streams.refuse_capture(q)  # before metadata is read from a JAX array
     q = arguments.tensor("q", q, "T, Hq, D", dtypes.QUERIES)
     k = arguments.tensor("k", k, "total_keys, Hkv, D", dtypes.FLOATS + dtypes.FP8)
@@ -69,9 +95,10 @@ def varlen_attention(
     starts = arguments.indices("query_start_loc", query_start_loc, "B + 1")
     key_starts = arguments.indices("key_start_loc", key_start_loc, "B + 1")
     scales = arguments.floats("k_scale", k_scale), arguments.floats("v_scale", v_scale)
-    parsed = arguments.options(q, **options)
-    out, lse = operators.varlen_attention(q, k, v, starts, key_starts, *scales, _backend(backend), *parsed)
-    return _result(out, lse, parsed.return_lse)
+    read = arguments.read_options(q, options, VARLEN_OPTIONS)
+    flat = operators.in_schema_order(read, VARLEN_OPTIONS)
+    out, lse = operators.varlen_attention(q, k, v, starts, key_starts, *scales, _backend(backend), *flat)
+    return _result(out, lse, read["return_lse"])
 
 
 def write_kv(
@@ -91,6 +118,11 @@ def write_kv(
 
     The bytes are those of `KVCache.write`, and a slot outside the pool writes nothing. See `paged_attention` for the
     other arguments.
+
+    Examples:
+        >>> new = torch.ones(1, 1, 16)
+        >>> write_kv(torch.zeros(4, 2, 8, 1, 16), new, 2 * new, slots=[9])[1, :, 1, 0, 0].tolist()
+        [1.0, 2.0]
     """
     streams.refuse_capture(k)  # before `slots` is read from a JAX array
     storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer)

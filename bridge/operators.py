@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,46 +13,70 @@ from jaxattn import attention
 from jaxattn.bridge import dlpack, streams, views
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
+from jaxattn.core.options import BY_NAME, OPTIONS, VARLEN_OPTIONS, Given, Option
+from jaxattn.core.rules import INT32_MAX
 from jaxattn.torch_common import dtypes, pages, values
-from jaxattn.torch_common.arguments import Options, Storage
+from jaxattn.torch_common.arguments import Storage
 
-_OPTIONS = (
-    "Tensor? scale, Tensor? q_scale, Tensor? alibi_slopes, Tensor? sinks, int? left, int? right, float? soft_cap, "
-    "ScalarType out_dtype, bool return_lse, bool batch_invariant"
-)
+_SCHEMA_TYPES = {
+    "flag": "bool",
+    "count": "int?",
+    "window": "int[]?",
+    "cap": "float?",
+    "dtype": "ScalarType",
+    "floats": "Tensor?",
+    "indices": "Tensor?",
+    "booleans": "Tensor?",
+}
 _STORAGE = (
     "Tensor{} first, Tensor{}? second, ScalarType dtype, str layout, int? kv_axis, Tensor k_scale, Tensor v_scale, "
     "Tensor? layer"
 )
 _BATCH = "Tensor query_start_loc, Tensor seq_lens, Tensor block_table"
-_NUM_STORAGE = len(Storage._fields)
 _LIBRARY = torch.library.Library("jaxattn", "FRAGMENT")
 
 
-def _outputs(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    options = Options(*rest[-len(Options._fields) :])
-    lse_shape = q.shape[:2] if options.return_lse else (0,)
-    return q.new_empty(q.shape, dtype=options.out_dtype), q.new_empty(lse_shape, dtype=torch.float32)
+def in_schema_order(options: Given, table: Sequence[Option] = OPTIONS) -> list[Any]:
+    """An operator's last arguments, one for each option in the table."""
+    return [_for_schema(option, options[option.name]) for option in table]
 
 
-def _attention_operator(arguments: str) -> Callable[[Callable[..., Any]], Any]:
+def _for_schema(option: Option, value: Any) -> Any:
+    if option.kind == "window" and value is not None:
+        return [INT32_MAX if distance is None else distance for distance in value]  # which also means no bound
+    return value
+
+
+def _by_name(arguments: Sequence[Any], table: Sequence[Option]) -> dict[str, Any]:
+    """The options with which an operator's arguments end."""
+    return {option.name: value for option, value in zip(table, arguments[-len(table) :], strict=True)}
+
+
+def _outputs(table: Sequence[Option], q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    options = _by_name(rest, table)
+    lse_shape = q.shape[:2] if options["return_lse"] else (0,)
+    return q.new_empty(q.shape, dtype=options["out_dtype"]), q.new_empty(lse_shape, dtype=torch.float32)
+
+
+def _attention_operator(arguments: str, table: Sequence[Option]) -> Callable[[Callable[..., Any]], Any]:
     """Like `torch.library.custom_op`, without its layers of Python, which a decode call would notice."""
+    options = ", ".join(f"{_SCHEMA_TYPES[option.kind]} {option.name}" for option in table)
 
     def register(fn: Callable[..., Any]) -> Any:
         # JAX launches on its own stream, which a CUDA graph's capture would miss.
         tags = torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
-        name = _LIBRARY.define(f"{fn.__name__}({arguments}, {_OPTIONS}) -> (Tensor, Tensor)", tags=tags)
+        name = _LIBRARY.define(f"{fn.__name__}({arguments}, {options}) -> (Tensor, Tensor)", tags=tags)
         _LIBRARY.impl(name, fn, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"jaxattn::{name}", _outputs, lib=_LIBRARY)
+        torch.library.register_fake(f"jaxattn::{name}", functools.partial(_outputs, table), lib=_LIBRARY)
         return getattr(torch.ops.jaxattn, name).default
 
     return register
 
 
-@_attention_operator(f"Tensor q, {_BATCH}, str backend, {_STORAGE.format('', '')}")
+@_attention_operator(f"Tensor q, {_BATCH}, str backend, {_STORAGE.format('', '')}", OPTIONS)
 def paged_attention(q: Tensor, starts: Tensor, lens: Tensor, table: Tensor, backend: str, *rest: Any) -> Any:
     streams.refuse_capture(q, starts, lens, table, *rest)
-    storage, options = Storage(*rest[:_NUM_STORAGE]), Options(*rest[_NUM_STORAGE:])
+    storage = Storage(*rest[: len(Storage._fields)])
     data, pool = views.as_stored(storage)
     pages.check_device(storage.first.device, q=q)
     pages.check_layer(storage.layer, pool)
@@ -65,19 +89,29 @@ def paged_attention(q: Tensor, starts: Tensor, lens: Tensor, table: Tensor, back
         pool.kv_axis,
         pool.dtype,
     )
-    options = pages.checked_options(options, q.shape[1], pool.num_kv_heads, len(lens))
+    options = values.checked_options(_by_name(rest, OPTIONS), q, num_requests=len(lens), kv_heads=pool.num_kv_heads)
     return _attend(_paged, backend, options, q, cache, batch, storage.layer)
 
 
 @_attention_operator(
     "Tensor q, Tensor k, Tensor v, Tensor query_start_loc, Tensor key_start_loc, Tensor k_scale, Tensor v_scale, "
-    "str backend"
+    "str backend",
+    VARLEN_OPTIONS,
 )
 def varlen_attention(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, key_starts: Tensor, k_scale: Tensor, v_scale: Tensor, *rest: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor,
+    key_starts: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    backend: str,
+    *rest: Any,
 ) -> Any:
     streams.refuse_capture(q, k, v, starts, key_starts, k_scale, v_scale, *rest)
-    backend, options = rest[0], pages.checked_options(Options(*rest[1:]), q.shape[1], k.shape[1], len(starts) - 1)
+    given = _by_name(rest, VARLEN_OPTIONS)
+    options = values.checked_options(given, q, num_requests=len(starts) - 1, kv_heads=k.shape[1])
     pages.check_device(k.device, q=q, v=v)
     offsets = values.int32("query_start_loc", starts), values.int32("key_start_loc", key_starts)
     scales = [values.floats(name, x, [()], positive=True) for name, x in (("k_scale", k_scale), ("v_scale", v_scale))]
@@ -93,7 +127,7 @@ def varlen_attention(
 def write_kv(k: Tensor, v: Tensor, slots: Tensor, *storage: Any) -> None:
     """In Torch, because JAX updates only by donation, which on a CPU copies memory that it imported."""
     streams.refuse_capture(k, v, slots, *storage)
-    pages.Pages.of(Storage(*storage)).write(k, v, slots)
+    pages.TorchPages.of(Storage(*storage)).write(k, v, slots)
 
 
 def _paged(q: jax.Array, cache: KVCache, batch: tuple[jax.Array, ...], layer: jax.Array | None, **options: Any) -> Any:
@@ -104,24 +138,26 @@ def _varlen(q: jax.Array, k: jax.Array, v: jax.Array, offsets: Any, scales: Any,
     return attention.varlen_attention(q, k, v, *offsets, k_scale=scales[0], v_scale=scales[1], **options)
 
 
-def _attend(fn: Callable[..., Any], backend: str, options: Options, q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    traced = {name: getattr(options, name) for name in ("scale", "q_scale", "alibi_slopes", "sinks")}
-    jitted = _jitted(
-        fn,
-        (os.environ.get("JAXATTN_BACKEND"), os.environ.get("JAXATTN_CHECK")),
-        backend=backend,
-        window=(options.left, options.right),
-        soft_cap=options.soft_cap,
-        out_dtype=dtypes.numpy_dtype(options.out_dtype),
-        return_lse=options.return_lse,
-        batch_invariant=options.batch_invariant,
-    )
+def _attend(fn: Callable[..., Any], backend: str, options: Given, q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    traced, static = {}, {}
+    for name, value in options.items():
+        option = BY_NAME[name]
+        if value is None:
+            continue
+        if option.is_array:
+            traced[name] = value
+        elif option.kind == "dtype":
+            static[name] = dtypes.numpy_dtype(value)
+        else:
+            static[name] = tuple(value) if option.kind == "window" else value
+    environment = os.environ.get("JAXATTN_BACKEND"), os.environ.get("JAXATTN_CHECK")
+    jitted = _jitted(fn, environment, backend=backend, **static)
     no_lse = q.new_empty(0, dtype=torch.float32)
     result = dlpack.call_jax(jitted, q.device, traced, q, *args)
-    return result if options.return_lse else (result, no_lse)
+    return result if options["return_lse"] else (result, no_lse)
 
 
 @functools.lru_cache(maxsize=256)
 def _jitted(fn: Callable[..., Any], environment: tuple[str | None, ...], **static: Any) -> Callable[..., Any]:
     """`environment` holds the variables that are read while tracing, so that a change in them takes effect."""
-    return jax.jit(lambda traced, *args: fn(*args, causal=False, **traced, **static))
+    return jax.jit(lambda traced, *args: fn(*args, **traced, **static))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from jaxattn.torch_backend import launch, reference, translate
-from jaxattn.torch_backend.problem import Problem
+from jaxattn.torch_backend.problem import TorchProblem
 from jaxattn.torch_common import arguments, dtypes, pages
 from jaxattn.torch_common.arguments import KV
 
@@ -39,11 +39,11 @@ def paged_attention(
     `NotImplementedError`.
     """
     storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer)
-    problem = Problem.parse(q, storage, (query_start_loc, seq_lens, block_table), **options)
+    problem = TorchProblem.parse(q, storage, (query_start_loc, seq_lens, block_table), **options)
     if not _on_flashinfer(backend, q.device):
         out, lse = reference.attend(problem)
         return (out, lse) if problem.options.return_lse else out
-    attention = translate.Attention(problem)
+    attention = translate.FlashInferAttention(problem)
     launch.require_gpu(q.device)
     return attention.finish(launch.prepare(attention.call, q.device)() if attention.call else None)
 
@@ -63,7 +63,7 @@ def write_kv(
     backend: str = "auto",
 ) -> KV:
     """`jaxattn.bridge.write_kv`, on either backend. Returns `kv`."""
-    layer_pages = pages.Pages.of(arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer))
+    layer_pages = pages.TorchPages.of(arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer))
     tokens, device = arguments.new_tokens(k, v, slots), layer_pages.k.device
     if not _on_flashinfer(backend, device):
         layer_pages.write(*tokens)

@@ -6,44 +6,72 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from jaxattn.core.metadata import check_offsets
-from jaxattn.core.pool import Pool
+from jaxattn.core import metadata, options, rules
+from jaxattn.core.options import Options
 from jaxattn.torch_common import arguments, dtypes, pages, values
-from jaxattn.torch_common.arguments import Options, Storage
-from jaxattn.torch_common.pages import Pages
+from jaxattn.torch_common.arguments import Storage
+from jaxattn.torch_common.pages import TorchPages
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class TorchProblem:
     q: torch.Tensor
-    pages: Pages
+    pages: TorchPages
     starts: np.ndarray
     seq_lens: np.ndarray
     table: np.ndarray
-    options: Options
+    options: Options[torch.Tensor, torch.dtype]
+    left: int | None  # how far a query sees
+    right: int | None  # 0 is causal
+    tree_mask: torch.Tensor | None
+    tree_positions: torch.Tensor | None
+    in_use: list[str]  # the options that are not at their defaults
 
     @classmethod
     def parse(cls, q: Any, storage: Storage, batch: tuple[Any, Any, Any], **given: Any) -> Self:
         """Reading the metadata waits for a GPU that holds it. In return, a bad index is an error."""
-        q, layer = arguments.tensor("q", q, "T, Hq, D", dtypes.QUERIES).detach(), Pages.of(storage)
-        pool, (tokens, heads, head_dim) = layer.pool, q.shape
+        q, layer = arguments.tensor("q", q, "T, Hq, D", dtypes.QUERIES).detach(), TorchPages.of(storage)
+        pool = layer.pool
         pages.check_device(layer.k.device, q=q)
-        if head_dim != pool.head_dim:
-            raise ValueError(f"q must have the keys' head_dim of {pool.head_dim}, got shape {tuple(q.shape)}")
-        if not heads or heads % pool.num_kv_heads:
-            raise ValueError(f"q's number of heads must be a multiple of the {pool.num_kv_heads} KV heads, got {heads}")
+        rules.check_query_shape(tuple(q.shape), pool.num_kv_heads, pool.head_dim)
         named = zip(("query_start_loc", "seq_lens", "block_table"), arguments.batch(*batch), strict=True)
         starts, seq_lens, table = (values.int32(name, indices.cpu()).numpy() for name, indices in named)
-        check_offsets("query_start_loc", starts, tokens)
-        _check_pages(seq_lens, table, pool)
-        options = pages.checked_options(arguments.options(q, **given), heads, pool.num_kv_heads, len(seq_lens))
-        return cls(q, layer, starts, seq_lens, table, options)
+        read = arguments.read_options(q, options.with_scale(given, pool.head_dim))
+        checked = values.checked_options(read, q, num_requests=len(seq_lens), kv_heads=pool.num_kv_heads)
+        left, right = options.window_of(checked)
+        metadata.check_batch(
+            starts, seq_lens, table, num_pages=pool.num_pages, page_size=pool.page_size, num_tokens=len(q), left=left
+        )
+        problem = cls(
+            q=q,
+            pages=layer,
+            starts=starts,
+            seq_lens=seq_lens,
+            table=table,
+            options=Options.of(checked),
+            left=left,
+            right=right,
+            tree_mask=checked["tree_mask"],
+            tree_positions=checked["tree_positions"],
+            in_use=options.in_use(checked),
+        )
+        problem._check_tree()
+        return problem
+
+    def _check_tree(self) -> None:
+        mask, positions = self.tree_mask, self.tree_positions
+        if mask is None:
+            return
+        rules.check_tree_shapes(tuple(mask.shape), None if positions is None else tuple(positions.shape), len(self.q))
+        if positions is not None:
+            metadata.check_tree_positions(
+                positions.cpu().numpy(), self.starts[:-1], np.diff(self.starts), self.seq_lens, width=mask.shape[1]
+            )
 
     @property
     def scale(self) -> float:
         """What multiplies the dot product of a query and a stored key, apart from `q_scale`."""
-        scale = self.q.shape[2] ** -0.5 if self.options.scale is None else float(self.options.scale)
-        return scale * float(self.pages.k_scale)
+        return float(self.options.scale) * float(self.pages.k_scale)
 
     def blank(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         """The result if no row saw a key: zeros, and an LSE of -inf."""
@@ -59,15 +87,3 @@ class Problem:
         total = torch.logaddexp(lse, sinks)
         share = torch.where(lse.isinf(), 0.0, (lse - total).exp())
         return (out * share[..., None]).to(out.dtype), total
-
-
-def _check_pages(seq_lens: np.ndarray, table: np.ndarray, pool: Pool) -> None:
-    capacity = table.shape[1] * pool.page_size
-    for request in np.flatnonzero((seq_lens < 0) | (seq_lens.astype(np.int64) > capacity))[:1]:
-        raise ValueError(f"request {request}: seq_lens is {seq_lens[request]}, but block_table holds 0 to {capacity}")
-    used = np.arange(table.shape[1]) * pool.page_size < seq_lens[:, None]
-    for request, column in np.argwhere(used & ((table < 0) | (table >= pool.num_pages)))[:1]:
-        raise ValueError(
-            f"request {request}: block_table[{request}, {column}] is {table[request, column]}, "
-            f"but the cache has pages 0 to {pool.num_pages - 1}"
-        )

@@ -2,13 +2,13 @@
 
 import torch
 
-from jaxattn.torch_backend.problem import Problem
+from jaxattn.torch_backend.problem import TorchProblem
 from jaxattn.torch_common.pages import as_bits
 
 _MOST_SCORES = 2**24  # held at once
 
 
-def attend(problem: Problem) -> tuple[torch.Tensor, torch.Tensor]:
+def attend(problem: TorchProblem) -> tuple[torch.Tensor, torch.Tensor]:
     out, lse = problem.blank(torch.float32)
     with torch.autocast(problem.q.device.type, enabled=False):
         for request, key_len in enumerate(problem.seq_lens.tolist()):
@@ -19,28 +19,53 @@ def attend(problem: Problem) -> tuple[torch.Tensor, torch.Tensor]:
             block = max(1, _MOST_SCORES // (key_len * problem.q.shape[1]))
             for first in range(start, end, block):
                 rows = slice(first, min(first + block, end))
-                out[rows], lse[rows] = _rows(problem, request, problem.q[rows].float(), k, v, first - end + key_len)
+                distance, visible = _mask(problem, request, range(rows.start - start, rows.stop - start))
+                out[rows], lse[rows] = _rows(problem, request, problem.q[rows].float(), k, v, distance, visible)
     out, lse = problem.with_sinks(out, lse)
     return out.to(problem.options.out_dtype), lse
 
 
-def _gather(problem: Problem, pages: torch.Tensor, request: int) -> torch.Tensor:
+def _gather(problem: TorchProblem, pages: torch.Tensor, request: int) -> torch.Tensor:
     key_len, page_size = int(problem.seq_lens[request]), pages.shape[1]
-    ids = torch.tensor(problem.table[request, : -(-key_len // page_size)], device=pages.device)
+    used = problem.table[request, : -(-key_len // page_size)]
+    ids = torch.tensor(used, device=pages.device).clamp(min=0)  # a page behind the window may be -1
     return as_bits(pages)[ids].flatten(0, 1)[:key_len].view(pages.dtype).float()
 
 
+def _mask(problem: TorchProblem, request: int, tokens: range) -> tuple[torch.Tensor, torch.Tensor]:
+    """For some of a request's new tokens and each of its keys: its distance from the token, and if it is seen."""
+    start, end = problem.starts[request : request + 2].tolist()
+    count, key_len, device = end - start, int(problem.seq_lens[request]), problem.q.device
+    context = key_len - count
+    keys, rows = torch.arange(key_len, device=device), torch.arange(tokens.start, tokens.stop, device=device)
+    if problem.tree_mask is None or count > problem.tree_mask.shape[1]:
+        distance = keys - (context + rows)[:, None]
+        visible = torch.ones_like(distance, dtype=torch.bool) if problem.right is None else distance <= problem.right
+    else:
+        tree = problem.tree_mask[start:end, :count].to(device)
+        if problem.tree_positions is None:
+            positions = context + (tree.sum(1) - 1).clamp(min=0)
+        else:
+            positions = problem.tree_positions[start:end].to(device)
+        is_new, new_index = keys >= context, (keys - context).clamp(min=0)
+        distance = torch.where(is_new, positions[new_index], keys) - positions[rows, None]
+        visible = ~is_new | tree[rows][:, new_index]
+    if problem.left is not None:
+        visible &= distance >= -problem.left
+    return distance, visible
+
+
 def _rows(
-    problem: Problem, request: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, position: int
+    problem: TorchProblem,
+    request: int,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    distance: torch.Tensor,
+    visible: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rows of one request, of which the first is at `position`."""
+    """The output and the LSE of some rows of one request."""
     options, device = problem.options, q.device
-    distance = torch.arange(len(k), device=device) - torch.arange(position, position + len(q), device=device)[:, None]
-    visible = torch.ones_like(distance, dtype=torch.bool)
-    if options.left is not None:
-        visible &= distance >= -options.left
-    if options.right is not None:
-        visible &= distance <= options.right
     scores = torch.einsum("thgd,khd->hgtk", q.unflatten(1, (k.shape[1], -1)), k) * problem.scale
     if (q_scale := options.q_scale) is not None:
         scores = scores * (q_scale[request] if q_scale.ndim else q_scale).to(device).view(-1, 1, 1, 1)

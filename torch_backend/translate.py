@@ -9,9 +9,9 @@ import torch
 
 from jaxattn.torch_backend import probes
 from jaxattn.torch_backend.entry_points import EntryPoint
-from jaxattn.torch_backend.problem import Problem
+from jaxattn.torch_backend.problem import TorchProblem
 from jaxattn.torch_common import dtypes
-from jaxattn.torch_common.pages import Pages, as_bits
+from jaxattn.torch_common.pages import TorchPages, as_bits
 
 PREFILL = EntryPoint("flashinfer", "BatchPrefillWithPagedKVCacheWrapper")
 DECODE = EntryPoint("flashinfer", "BatchDecodeWithPagedKVCacheWrapper")
@@ -23,6 +23,20 @@ MERGE = EntryPoint("flashinfer", "merge_state")
 _HALVES = (torch.bfloat16, torch.float16)
 _HEAD_SIZES = (64, 128, 256)
 _TRTLLM_PAGE_SIZES = (16, 32, 64)
+# Any other option is refused, so that a new one is never ignored.
+_TRANSLATED = {
+    "causal",
+    "scale",
+    "sliding_window",
+    "window",
+    "soft_cap",
+    "alibi_slopes",
+    "sinks",
+    "q_scale",
+    "out_dtype",
+    "return_lse",
+    "batch_invariant",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +60,7 @@ def standard_slopes(heads: int) -> torch.Tensor:
     return torch.tensor([2.0 ** (-exponent / power) for exponent in exponents], dtype=torch.float32, device="cpu")
 
 
-def _check_pages(pages: Pages) -> None:
+def _check_pages(pages: TorchPages) -> None:
     if pages.k.dtype == torch.float32:
         refuse("it has no float32 cache")
     if pages.pool.head_dim not in _HEAD_SIZES:
@@ -62,7 +76,7 @@ def _fresh(x: torch.Tensor) -> torch.Tensor:
     return x if x.is_contiguous() and not x.data_ptr() % 16 else x.clone(memory_format=torch.contiguous_format)
 
 
-def _in_layout(pages: Pages, layout: str) -> tuple[torch.Tensor, torch.Tensor]:
+def _in_layout(pages: TorchPages, layout: str) -> tuple[torch.Tensor, torch.Tensor]:
     """Views. The stride of a size-1 axis means nothing to Torch, but FlashInfer reads it."""
     k, v = (x.transpose(1, 2) if layout == "HND" else x for x in (pages.k, pages.v))
     strides = list(k.stride())
@@ -72,22 +86,34 @@ def _in_layout(pages: Pages, layout: str) -> tuple[torch.Tensor, torch.Tensor]:
     return k.as_strided(k.shape, strides), v.as_strided(v.shape, strides)
 
 
-def _memory_layout(pages: Pages) -> str:
+def _memory_layout(pages: TorchPages) -> str:
     return "HND" if pages.k.stride(2) > pages.k.stride(1) else "NHD"
 
 
-class Attention:
+def _without_released_pages(key_lens: np.ndarray, table: np.ndarray, page_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """FlashInfer may follow a page behind the window, so each request begins after its last page of -1."""
+    columns = np.arange(table.shape[1])
+    released = (table < 0) & (columns * page_size < key_lens[:, None])
+    skipped = np.where(released, columns + 1, 0).max(axis=1, initial=0)
+    moved = np.minimum(columns + skipped[:, None], len(columns) - 1)
+    return key_lens - skipped * page_size, np.take_along_axis(table, moved, axis=1)
+
+
+class FlashInferAttention:
     """FlashInfer gets only the rows that see a key. `call` is `None` if there are none."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: TorchProblem) -> None:
         self._problem, options = problem, problem.options
         self._invariant = options.batch_invariant or probes.batch_invariant_mode()
         self._dtype = self._check()
         query_lens = np.diff(problem.starts) * (problem.seq_lens > 0)
-        if options.right == 0:
+        if problem.right == 0:
             query_lens = np.minimum(query_lens, problem.seq_lens)
         kept = query_lens > 0
-        self._query_lens, self._key_lens, self._table = query_lens[kept], problem.seq_lens[kept], problem.table[kept]
+        self._query_lens = query_lens[kept]
+        self._key_lens, self._table = _without_released_pages(
+            problem.seq_lens[kept], problem.table[kept], problem.pages.pool.page_size
+        )
         self._starts = np.cumsum([0, *self._query_lens])
         rows = np.arange(self._starts[-1]) + np.repeat(problem.starts[1:][kept] - self._starts[1:], self._query_lens)
         self._rows = None if len(rows) == len(problem.q) else torch.tensor(rows, device=problem.q.device)
@@ -100,22 +126,24 @@ class Attention:
     def _check(self) -> torch.dtype:
         """Returns the dtype in which FlashInfer multiplies, and answers."""
         problem, options = self._problem, self._problem.options
+        if others := [name for name in problem.in_use if name not in _TRANSLATED]:
+            refuse(f"it is not given {' or '.join(others)}")
         _check_pages(problem.pages)
         wide = {problem.q.dtype, problem.pages.k.dtype, options.out_dtype} - set(dtypes.FP8)
         if len(wide) > 1 or options.out_dtype not in _HALVES:
             refuse(
                 f"it needs q, the cache and the output all in bfloat16 or float16, or fp8; got {sorted(map(str, wide))}"
             )
-        if options.right not in (None, 0):
-            refuse(f"its window has no right bound but causality, and this one's is {options.right}")
-        if options.right is None and options.left is not None:
+        if problem.right not in (None, 0):
+            refuse(f"its window has no right bound but causality, and this one's is {problem.right}")
+        if problem.right is None and problem.left is not None:
             refuse("where it splits the keys of a window that is not causal, it leaves the later ones out")
         if options.q_scale is not None and options.q_scale.ndim:
             refuse("it has one q_scale for the whole batch")
         if problem.scale <= 0:
             refuse("its scale must be positive")
         if options.alibi_slopes is not None:
-            if options.soft_cap or options.right != 0:
+            if options.soft_cap or problem.right != 0:
                 refuse("its ALiBi is right only for causal attention without a soft_cap")
             if not torch.allclose(options.alibi_slopes.cpu(), standard_slopes(problem.q.shape[1]), rtol=1e-6, atol=0):
                 refuse("it derives alibi_slopes from the number of heads, and these are not those")
@@ -128,7 +156,7 @@ class Attention:
 
     @property
     def _window_left(self) -> int:
-        return -1 if self._problem.options.left is None else self._problem.options.left
+        return -1 if self._problem.left is None else self._problem.left
 
     @property
     def _is_decode(self) -> bool:
@@ -138,7 +166,7 @@ class Attention:
         """Those calls have no cap or bias, and are used here only where vLLM and SGLang use them."""
         problem, options, pool = self._problem, self._problem.options, self._problem.pages.pool
         extras = options.soft_cap or options.alibi_slopes is not None or options.return_lse or self._invariant
-        if extras or options.right != 0 or pool.page_size not in _TRTLLM_PAGE_SIZES:
+        if extras or problem.right != 0 or pool.page_size not in _TRTLLM_PAGE_SIZES:
             return False
         if pool.quantised and not (self._is_decode and problem.pages.k.dtype == torch.float8_e4m3fn):
             return False
@@ -187,7 +215,8 @@ class Attention:
         return Call(TRTLLM_CONTEXT, common | lengths)
 
     def _wrapper(self, q: torch.Tensor) -> Call:
-        pages, options, pool = self._problem.pages, self._problem.options, self._problem.pages.pool
+        problem = self._problem
+        pages, options, pool = problem.pages, problem.options, problem.pages.pool
         csr = {
             "indptr": self._indices(np.cumsum([0, *self._used.sum(1)]), on_host=True),
             "indices": self._indices(self._table[self._used]),
@@ -216,7 +245,7 @@ class Attention:
         plan |= {f"paged_kv_{name}": value for name, value in csr.items()}
         plan |= {"qo_indptr": self._indices(self._starts, on_host=True), "head_dim_qk": pool.head_dim}
         build |= {"batch_invariant": True} if self._invariant else {}
-        return Call(PREFILL, build, plan | {"causal": options.right == 0}, run)
+        return Call(PREFILL, build, plan | {"causal": problem.right == 0}, run)
 
     def finish(self, result: Any) -> Any:
         """From what `call` returned, or from `None`, to `out` or `(out, lse)`."""
@@ -238,7 +267,7 @@ class Attention:
         return (out, lse) if options.return_lse else out
 
 
-def append(pages: Pages, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> Call | None:
+def append(pages: TorchPages, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> Call | None:
     """Each token becomes a request of one page. FlashInfer neither scales nor skips, so both are done first."""
     _check_pages(pages)
     heads, head_dim = pages.pool.num_kv_heads, pages.pool.head_dim

@@ -6,10 +6,11 @@ from typing import Self
 
 import torch
 
-from jaxattn.core import checks
+from jaxattn.core import checks, rules
+from jaxattn.core.metadata import check_in_cache
 from jaxattn.core.pool import Pool
 from jaxattn.torch_common import dtypes, values
-from jaxattn.torch_common.arguments import Options, Storage
+from jaxattn.torch_common.arguments import Storage
 
 _pool = functools.lru_cache(maxsize=256)(Pool.from_shape)
 
@@ -28,13 +29,10 @@ def scales_of(storage: Storage, pool: Pool) -> tuple[torch.Tensor, torch.Tensor]
 
 
 def check_layer(layer: torch.Tensor | None, pool: Pool) -> None:
-    if pool.num_layers is None:
-        if layer is not None:
-            raise ValueError(f"layer must be None, because the cache has no layer axis; got {int(layer)}")
-    elif layer is None:
-        raise ValueError(f"layer is required, because the cache holds {pool.num_layers} layers")
-    elif not 0 <= int(layer) < pool.num_layers:
-        raise ValueError(f"layer is {int(layer)}, but the cache has 0 to {pool.num_layers - 1}")
+    index = None if layer is None else int(layer)
+    rules.check_has_layer(index, pool.num_layers)
+    if index is not None and not 0 <= index < pool.size("layer"):
+        raise ValueError(f"layer is {index}, but the cache has 0 to {pool.size('layer') - 1}")
 
 
 def check_device(device: torch.device, **tensors: torch.Tensor) -> None:
@@ -43,20 +41,8 @@ def check_device(device: torch.device, **tensors: torch.Tensor) -> None:
             raise ValueError(f"{name} must be on {device}, with the keys and values; got {tensor.device}")
 
 
-def checked_options(options: Options, heads: int, kv_heads: int, num_requests: int) -> Options:
-    """`options`, once the shapes and values of its tensors are known to be right."""
-    scale, q_scale, slopes, sinks = options[:4]
-    slope_shapes, q_shapes = [(heads,), (num_requests, heads)], [(), (num_requests, kv_heads)]
-    return options._replace(
-        scale=None if scale is None else values.floats("scale", scale, [()]),
-        q_scale=None if q_scale is None else values.floats("q_scale", q_scale, q_shapes, positive=True),
-        alibi_slopes=None if slopes is None else values.floats("alibi_slopes", slopes, slope_shapes),
-        sinks=None if sinks is None else values.floats("sinks", sinks, [(heads,)], logits=True),
-    )
-
-
 @dataclasses.dataclass(frozen=True)
-class Pages:
+class TorchPages:
     """One layer of a cache. `k` and `v` are `[pages, tokens, Hkv, D]` views of it, whatever its layout."""
 
     k: torch.Tensor
@@ -96,8 +82,7 @@ class Pages:
             raise ValueError("the cache's k and v are the same memory, so one would overwrite the other")
         slots = values.int32("slots", slots)
         if checks.checking():
-            for place in (slots >= pool.num_slots).nonzero()[:1].flatten().tolist():
-                raise ValueError(f"slots[{place}] is {int(slots[place])}, but the cache has 0 to {pool.num_slots - 1}")
+            check_in_cache("slots", slots.cpu().numpy(), size=pool.num_slots, padded=True)
         return (
             _encode(k, self.k_scale, self.k.dtype),
             _encode(v, self.v_scale, self.k.dtype),

@@ -1,11 +1,12 @@
 """Check the values of small tensors. Those on a GPU are read only where skipping that could corrupt an index."""
 
-import math
 from collections.abc import Collection
+from typing import Any
 
 import torch
 
 from jaxattn.core import rules
+from jaxattn.core.options import BY_NAME, Given
 
 
 def int32(name: str, indices: torch.Tensor) -> torch.Tensor:
@@ -21,15 +22,26 @@ def floats(
     name: str, value: torch.Tensor, shapes: Collection[tuple[int, ...]], *, positive: bool = False, logits: bool = False
 ) -> torch.Tensor:
     """A tensor of one of `shapes`. Values on the host must be finite, though `logits` may be -inf."""
-    if value.shape == (1,) and (1,) not in shapes and () in shapes:
-        value = value.reshape(())
-    if tuple(value.shape) not in shapes:
-        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, got {tuple(value.shape)}")
+    if (shape := rules.fitted_shape(name, tuple(value.shape), shapes)) != value.shape:
+        value = value.reshape(shape)
     if value.is_cpu:
-        for number in value.flatten().tolist() if value.ndim else [value.item()]:
-            if not (math.isfinite(number) or (logits and number < 0)) or (positive and number <= 0):
-                raise ValueError(f"{name} must be {'positive and ' * positive}finite in float32, got {number}")
+        numbers = value.flatten().tolist() if value.ndim else [value.item()]
+        rules.check_numbers(name, numbers, positive=positive, logits=logits)
     return value
+
+
+def checked_options(given: Given, q: torch.Tensor, *, num_requests: int, kv_heads: int) -> dict[str, Any]:
+    """The options, once the shapes and the values of their tensors are known to be right."""
+    sizes = {"T": q.shape[0], "B": num_requests, "Hq": q.shape[1], "Hkv": kv_heads}
+    checked = dict(given)
+    for name, value in given.items():
+        option = BY_NAME[name]
+        if value is not None and option.kind == "floats":
+            shapes = option.allowed_shapes(sizes)
+            checked[name] = floats(name, value, shapes, positive=option.positive, logits=option.logits)
+        elif value is not None and option.kind == "indices":
+            checked[name] = int32(name, value)
+    return checked
 
 
 def beside(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

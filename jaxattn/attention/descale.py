@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxattn.core import checks, fp8
+from jaxattn.core import checks, fp8, rules
 from jaxattn.core.checks import Floats
+from jaxattn.core.pool import FLOAT_DTYPES
 from jaxattn.core.ragged import owners
 
 
@@ -37,9 +38,11 @@ class Descales(NamedTuple):
         if self.v is None:
             return attention(q, **options)
         dtype = options.get("out_dtype") or (jnp.bfloat16 if q.dtype == fp8.E4M3 else q.dtype)
+        dtype = checks.dtype_among("out_dtype", dtype, FLOAT_DTYPES)
+        return_lse = rules.flag("return_lse", options.get("return_lse", False))
         out, lse = attention(q, **options | {"out_dtype": jnp.float32, "return_lse": True})
         out = (out * per_row(self.v, starts, out.shape)).astype(dtype)
-        return (out, lse) if options.get("return_lse") else out
+        return (out, lse) if return_lse else out
 
 
 def per_row(descale: jax.Array, starts: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -87,7 +87,8 @@ def _parse_options(given: Given, table: Collection[Option], q: jax.Array, num_re
             raise TypeError(f"{option.name} is traced, but must be a Python value: mark it static in jax.jit")
     tokens, heads, head_dim = q.shape
     convert = functools.partial(_convert, {"T": tokens, "B": num_requests, "Hq": heads, "Hkv": kv_heads})
-    return options.read(given, convert, head_dim=head_dim, q_dtype=q.dtype, q_is_fp8=q.dtype.itemsize == 1, table=table)
+    given = options.with_scale(given, head_dim)
+    return options.read(given, convert, q_dtype=q.dtype, q_is_fp8=q.dtype.itemsize == 1, table=table)
 
 
 def _convert(sizes: dict[str, int], option: Option, value: Any) -> Any:

@@ -89,16 +89,20 @@ def pick(arguments: Mapping[str, Any], table: Collection[Option]) -> dict[str, A
     return {option.name: arguments[option.name] for option in table}
 
 
+def with_scale(given: Given, head_dim: int) -> Given:
+    """With the default `scale`. A caller that hands the options on leaves this to the last, which saves an array."""
+    return given if given.get("scale") is not None else {**given, "scale": head_dim**-0.5}
+
+
 def read(
     given: Given,
     convert: Callable[[Option, Any], Any],
     *,
-    head_dim: int,
     q_dtype: Any,
     q_is_fp8: bool,
     table: Collection[Option] = OPTIONS,
 ) -> dict[str, Any]:
-    """Every option by name: checked, with its default filled in, and None where it is off.
+    """Every option by name: checked, with its default filled in, and None where it is off. See also `with_scale`.
 
     `convert` makes the calling framework's array or dtype of a value. `table` holds the options that may be given.
     """
@@ -107,8 +111,6 @@ def read(
         if name not in accepted:
             raise TypeError(f"got an unexpected keyword argument {name!r}; the options are {', '.join(accepted)}")
     values = {option.name: given.get(option.name, option.default) for option in OPTIONS}
-    if values["scale"] is None:
-        values["scale"] = head_dim**-0.5
     if values["out_dtype"] is None:
         values["out_dtype"] = "bfloat16" if q_is_fp8 else q_dtype
     checked = {option.name: _read_one(option, values[option.name], convert) for option in OPTIONS}
@@ -148,5 +150,5 @@ def window_of(checked: Given) -> Window:
 
 
 def in_use(checked: Given) -> list[str]:
-    """The names of the options that differ from the table's defaults."""
+    """The names of the options that are not at the table's defaults, for a caller that must refuse those it lacks."""
     return [option.name for option in OPTIONS if checked[option.name] is not option.default]

@@ -39,8 +39,8 @@ def exportable[T: type](cls: T) -> T:
 def _encode(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
-    if isinstance(value, np.dtype):
-        return {"dtype": value.name}
+    if isinstance(value, np.dtype | type):  # such as jnp.float32
+        return {"dtype": jnp.dtype(value).name}
     if isinstance(value, CacheSharding):
         return {"sharding": {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}}
     if isinstance(value, Mesh):

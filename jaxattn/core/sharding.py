@@ -117,10 +117,9 @@ class CacheSharding:
         mapped = jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False)
         return mapped(*jax.tree.map(placed, specs, tuple(tree for tree, _ in pairs)))
 
-    def check_batch(
-        self, pool: Pool, num_tokens: int | None, starts: np.ndarray, seq_lens: np.ndarray, table: np.ndarray
-    ) -> None:
-        """Each request's rows and pages must be within its devices' reach."""
+    def check_batch(self, pool: Pool, num_tokens: int | None, starts: np.ndarray, *requests: np.ndarray) -> None:
+        """Each request's rows and pages must be within its devices' reach. `requests`: the lengths and the table."""
+        seq_lens, table = requests
         shares, each = self.size(self.requests), self.size(self.context)
         for request, (length, pages) in enumerate(zip(seq_lens, table, strict=True)):
             share, used = request * shares // (len(starts) - 1), pages[: -(-length // pool.page_size)]

@@ -50,12 +50,12 @@ def balance(
     return float(max(ratios))
 
 
-def plan_on_host(gpu: Gpu, jobs: Sequence[Job], lengths: Lengths, least_block: int = 8192) -> Plan:
+def plan_on_host(gpu: Gpu, jobs: Sequence[Job], lengths: Lengths) -> Plan:
     """What the schedule's kernel gives, in the interpreter, which is quickest with large blocks."""
     from jaxattn.backends.interpret import triton as interpreter  # Triton is optional
     from jaxattn.backends.triton import scheduling
 
-    launch = scheduling.schedule_launch(gpu, jobs, lengths, least_block)
+    launch = scheduling.schedule_launch(gpu, jobs, lengths, least_block=8192)
     return scheduling.read_plan(interpreter.run_on_host(launch))
 
 

@@ -6,23 +6,25 @@ from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn.attention.calls import paged_attention, varlen_attention
 from jaxattn.attention.descale import Descales, per_row
+from jaxattn.backends.registry import BackendName
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.core import checks, fp8, rules
 from jaxattn.core.checks import Floats, Indices
+from jaxattn.core.options import OPTIONS, pick
 from jaxattn.core.pool import FLOAT_DTYPES, QUERY_DTYPES
+from jaxattn.core.pytrees import static_field
+from jaxattn.core.rules import Window
 from jaxattn.core.serialisation import exportable
 from jaxattn.serving.step import Step
 
 Kind = Literal["decoder", "encoder", "encoder_only", "cross"]
-
-
-def _static(default: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"static": True})
+_SETTINGS = [option for option in OPTIONS if not option.per_call]
+_PER_CALL = [option for option in OPTIONS if option.per_call]
 
 
 @exportable
@@ -31,26 +33,38 @@ def _static(default: Any) -> Any:
 class Attention:
     """One layer's settings. It is a pytree, and holds no state: call it with the cache and the step.
 
+    The attributes that are not listed here are options of `paged_attention`, and mean what they do there.
+
     Attributes:
         kind: "decoder" is causal, on the cache. "encoder" and "encoder_only" see their whole input, which is the
             step's encoder tokens or its own, and use no cache. "cross" attends from the step's tokens to the encoder's.
-        q_scale: With an fp8 cache, queries are stored as e4m3 with this scale. Without it they keep their dtype.
+        causal: By default a decoder layer is causal, and no other is.
+        q_scale: For an fp8 cache. It multiplies e4m3 queries, and other queries are first stored as e4m3 with this
+            scale. Without it they keep their dtype.
         window_pool: Whether the layer's cache is the second pool, which `Step.windowed` describes.
 
-    The other attributes are options of `paged_attention`.
+    Examples:
+        >>> step = Step.from_batch(Batch.from_lengths([3], [3], [[1]]), num_tokens=4, page_size=8)
+        >>> q, kv = jnp.ones((4, 2, 16)), jnp.ones((4, 1, 16))
+        >>> cache, out = Attention(sliding_window=2)(KVCache.zeros(2, 8, 1, 16), step, q, kv, kv)
+        >>> out[:, 0, 0].tolist()
+        [1.0, 1.0, 1.0, 0.0]
     """
 
-    kind: Kind = _static("decoder")
+    kind: Kind = static_field("decoder")
     _: dataclasses.KW_ONLY
     scale: Floats | None = None
-    sliding_window: int | None = _static(None)
-    soft_cap: float | None = _static(None)
+    sliding_window: int | None = static_field(None)
+    soft_cap: float | None = static_field(None)
     alibi_slopes: Floats | None = None
     sinks: Floats | None = None
     q_scale: Floats | None = None
-    window_pool: bool = _static(False)
-    batch_invariant: bool = _static(False)
-    backend: str = _static("auto")
+    window_pool: bool = static_field(False)
+    batch_invariant: bool = static_field(False)
+    backend: BackendName = static_field("auto")
+    causal: bool | None = static_field(None)
+    window: Window | None = static_field(None)
+    out_dtype: DTypeLike | None = static_field(None)
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
@@ -74,21 +88,28 @@ class Attention:
         q_descale: Floats | None = None,
         k_descale: Floats | None = None,
         v_descale: Floats | None = None,
-    ) -> tuple[Any, jax.Array]:
+        return_lse: bool = False,
+    ) -> tuple[Any, Any]:
         """Returns the cache and the output, which is shaped like `q`.
 
         Args:
             cache: None, or one with no pages, in a profile run: attention is then over `k` and `v` alone.
             step: The step.
             q: `[T, Hq, D]`, or `[T, Hq * D]` if there is a cache to give `D`.
-            k, v: The new tokens' keys and values, shaped likewise. In cross-attention they are the encoder's.
-                None if the cache has them already.
+            k: The new tokens' keys, shaped likewise. In cross-attention they are the encoder's. None if the cache has
+                them already.
+            v: Their values.
             layer: Which layer of a stacked cache.
             save_kv_cache: False if the cache has `k` and `v` already. Nothing is written.
-            tree_mask, tree_positions: As in `paged_attention`, for a decoder layer on its cache.
-            q_descale, k_descale, v_descale: `[B, Hkv]`, for an fp8 cache: further scales, for each request and head.
-                Values are divided by them on the way in, and multiplied on the way out.
+            tree_mask: `[T, n]`, as in `paged_attention`, for a decoder layer on its cache.
+            tree_positions: `[T]`, likewise.
+            q_descale: `[B, Hkv]`, for an fp8 cache: a further scale, for each request and head. Queries are divided by
+                it on the way in, and multiplied on the way out.
+            k_descale: The same for keys.
+            v_descale: The same for values.
+            return_lse: Whether the output is a pair `(out, lse)`, with an LSE of shape `[T, Hq]`.
         """
+        per_call = {name: x for name, x in pick(locals(), _PER_CALL).items() if x is not None}
         checks.instance("step", step, Step, see="Step.from_batch")
         if (k is None) != (v is None):
             raise ValueError("k and v must be given together")
@@ -104,8 +125,7 @@ class Attention:
             raise ValueError(
                 f"the step is for pages of {step.page_size} tokens, but the cache's have {cache.page_size}"
             )
-        tree: dict[str, Any] = {"tree_mask": tree_mask, "tree_positions": tree_positions}
-        if not paged and any(x is not None for x in tree.values()):
+        if not paged and (tree_mask is not None or tree_positions is not None):
             raise NotImplementedError("a tree needs a decoder layer with a cache; leave it out of a profile run")
 
         kv_heads = new[0].shape[1] if cache is None else cache.num_kv_heads
@@ -116,8 +136,7 @@ class Attention:
             and any(x is not None for x in (self.q_scale, *descales))
         ):
             raise ValueError("q_scale and the descales are for an fp8 cache")
-        options = {"causal": self.kind == "decoder", "out_dtype": None if queries.itemsize == 1 else queries.dtype}
-        options |= {name: getattr(self, name) for name in _OPTIONS}
+        options = self._options(queries) | per_call
         queries = self._quantise_queries(queries, descales.q, batch)
         new = [_divide(x, descale, writer) for x, descale in zip(new, descales[1:], strict=False)]
 
@@ -125,11 +144,24 @@ class Attention:
             assert cache is not None
             if new and rules.flag("save_kv_cache", save_kv_cache):
                 cache = cache.write(new[0], new[1], slots, layer=layer, backend=self.backend)
-            attention = functools.partial(paged_attention, cache=cache, batch=batch, layer=layer, **tree)
+            attention = functools.partial(paged_attention, cache=cache, batch=batch, layer=layer)
         else:
             starts: dict[str, Any] = {"query_start_loc": batch.query_start_loc, "key_start_loc": writer.query_start_loc}
             attention = functools.partial(varlen_attention, **_as_stored(cache, layer, *new), **starts)
-        return cache, descales.attend(attention, queries, batch.query_start_loc, **options).reshape(jnp.shape(q))
+        result = descales.attend(attention, queries, batch.query_start_loc, **options)
+        if not return_lse:
+            return cache, result.reshape(jnp.shape(q))
+        out, lse = result
+        return cache, (out.reshape(jnp.shape(q)), lse)
+
+    def _options(self, queries: jax.Array) -> dict[str, Any]:
+        """The settings, as `paged_attention` takes them."""
+        options = {option.name: getattr(self, option.name) for option in _SETTINGS}
+        if self.causal is None:
+            options["causal"] = self.kind == "decoder"
+        if self.out_dtype is None and queries.dtype != fp8.E4M3:
+            options["out_dtype"] = queries.dtype  # even if they are quantised on the way
+        return options | {"backend": self.backend}
 
     def _locate(self, step: Step) -> tuple[Batch, Batch, jax.Array]:
         """The batch to attend with; and the batch whose rows are the new keys, with their slots."""
@@ -146,13 +178,10 @@ class Attention:
         return source if self.kind == "encoder" else cross, source, step.encoder.slots
 
     def _quantise_queries(self, q: jax.Array, descale: jax.Array | None, batch: Batch) -> jax.Array:
-        if q.dtype == fp8.E4M3 or self.q_scale is None and descale is None:  # noqa: RUF021
+        if q.dtype == fp8.E4M3 or (self.q_scale is None and descale is None):
             return q
         scale = checks.floats("q_scale", 1.0 if self.q_scale is None else self.q_scale, [()], positive=True)
         return fp8.encode(_divide(q, descale, batch), scale, fp8.E4M3).view(fp8.E4M3)
-
-
-_OPTIONS = ("scale", "sliding_window", "soft_cap", "alibi_slopes", "sinks", "q_scale", "batch_invariant", "backend")
 
 
 def _by_head(name: str, x: Any, cache: KVCache | None, dtypes: Any, rows: int) -> jax.Array:

@@ -14,7 +14,7 @@ import pytest
 import jaxattn as ja
 from jaxattn import bridge, torch_backend
 from jaxattn.torch_backend import translate
-from jaxattn.torch_backend.problem import Problem
+from jaxattn.torch_backend.problem import TorchProblem
 from jaxattn.torch_common import arguments
 from tests import peers
 from tests.cases import BF16, E4M3, E5M2, F16, F32, TOLERANCE, Case, assert_close, bits
@@ -120,12 +120,12 @@ def test_the_translation_on_flashinfers_references(name, trtllm, monkeypatch):
     storage = arguments.storage(kv_of(case), dtype=None, **keywords_of(case))
     (want, want_lse), compared = case.expected(**options), False
     for return_lse in False, True:
-        problem = Problem.parse(tensor(case.q), storage, batch_of(case), **options, return_lse=return_lse)
+        problem = TorchProblem.parse(tensor(case.q), storage, batch_of(case), **options, return_lse=return_lse)
         if row.refused:
             with pytest.raises(NotImplementedError, match=row.refused):
-                translate.Attention(problem)
+                translate.FlashInferAttention(problem)
             return
-        attention = translate.Attention(problem)
+        attention = translate.FlashInferAttention(problem)
         peers.check_signatures(attention.call)
         if (raw := peers.flashinfer_reference(attention.call)) is not None:
             result, compared = parts(attention.finish(raw)), True

@@ -10,9 +10,9 @@ import torch
 import jaxattn as ja
 from jaxattn import torch_backend
 from jaxattn.torch_backend import launch, translate
-from jaxattn.torch_backend.problem import Problem
+from jaxattn.torch_backend.problem import TorchProblem
 from jaxattn.torch_common import arguments
-from jaxattn.torch_common.pages import Pages
+from jaxattn.torch_common.pages import TorchPages
 from tests import peers
 from tests.cases import BF16, E4M3, F16, F32, LAYOUTS, Case, assert_close, bits
 from tests.torch_cases import DEVICES, array, batch_of, keywords_of, kv_of, parts, tensor, verify
@@ -30,7 +30,9 @@ def storage_of(case):
 
 
 def translated(case, **options):
-    return translate.Attention(Problem.parse(tensor(case.q), storage_of(case), batch_of(case), **options))
+    return translate.FlashInferAttention(
+        TorchProblem.parse(tensor(case.q), storage_of(case), batch_of(case), **options)
+    )
 
 
 def attend(case, device="cpu", **options):
@@ -85,6 +87,7 @@ def test_the_signature_check_notices_a_wrong_keyword():
         (small(), {"alibi_slopes": translate.standard_slopes(4), "soft_cap": 5.0}, "without a soft_cap"),
         (small(), {"q_scale": torch.ones(2, 2)}, "one q_scale"),
         (small(), {"scale": -1.0}, "must be positive"),
+        (small(), {"tree_mask": torch.ones(4, 3, dtype=torch.bool)}, "not given tree_mask"),
         (small(), {}, "needs an NVIDIA GPU"),
     ],
 )
@@ -107,6 +110,18 @@ def test_alibi_in_flashinfers_convention():
     np.testing.assert_allclose(got, case.expected(alibi_slopes=slopes.numpy())[1], atol=1e-5)
 
 
+@pytest.mark.parametrize("new_tokens", [1, 3])
+def test_flashinfer_is_given_no_released_page(new_tokens):
+    case = small([(new_tokens, 50), (new_tokens, 9)])
+    kept = case.table[0, 2:4].tolist()
+    case.table[0, :2] = -1
+    plan = translated(case, sliding_window=12).call.plan
+    csr = {name.removeprefix("paged_kv_"): x.tolist() for name, x in plan.items() if isinstance(x, torch.Tensor)}
+    assert (csr["indptr"], csr["indices"], csr["last_page_len"]) == ([0, 2, 3], [*kept, case.table[1, 0]], [2, 9])
+    with pytest.raises(ValueError, match=r"block_table\[0, 1\] is -1"):
+        translated(case, sliding_window=20)
+
+
 def test_a_batch_without_keys_needs_no_call():
     case, options = small([(2, 0)], tokens=3), {"sinks": [1.0, 2.0, 3.0, 4.0]}
     attention = translated(case, **options, return_lse=True)
@@ -121,7 +136,7 @@ def test_append_on_flashinfers_reference(layout, kv_axis):
     case = small(layout=layout, kv_axis=kv_axis, kv_dtype=E4M3 if kv_axis else BF16, k_scale=0.3)
     ours, theirs, (k, v) = kv_of(case), storage_of(case), 300 * torch.randn(2, 5, 2, 64)
     slots = torch.tensor([17, -1, 0, 10**6, 47])
-    call = translate.append(Pages.of(theirs), k, v, slots)
+    call = translate.append(TorchPages.of(theirs), k, v, slots)
     peers.check_signatures(call)
     append_paged_kv_cache_trace.reference(**call.arguments)
     torch_backend.write_kv(ours, k, v, slots, **keywords_of(case))

@@ -10,12 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxattn import offline
+from jaxattn.backends.interpret import triton as interpreter
 from jaxattn.backends.planning.schedule import Job, Merge, Piece
 from jaxattn.backends.problem import Lengths
 from jaxattn.backends.target import Gpu, current_target
+from jaxattn.backends.triton import scheduling
 from jaxattn.backends.triton.backend import TritonBackend
 from jaxattn.core.masks import Mask
-from jaxattn.offline.replay import plan_on_host, worker_loads
+from jaxattn.offline.replay import worker_loads
 from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
 from tests.cases import Case
 
@@ -39,7 +41,8 @@ def plan_of(jobs, lengths, least_block=32):
     """Under `make test-gpu` it is the compiled kernel's."""
     if gpu := current_target().gpu:
         return jax.device_get(TritonBackend(gpu).schedule(jobs, lengths))
-    return plan_on_host(Gpu(90, 132), jobs, lengths, least_block)
+    launch = scheduling.schedule_launch(Gpu(90, 132), jobs, lengths, least_block)
+    return scheduling.read_plan(interpreter.run_on_host(launch))
 
 
 def check_schedule(job, lengths, schedule=None):
