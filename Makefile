@@ -14,7 +14,8 @@ GPU_RUNNER ?=
 GPU_TESTS ?=
 # The other files need several devices, or packages that the floor set lacks.
 GPU_FILES := tests/attention tests/backends/test_conformance.py tests/backends/test_transformations.py \
-	tests/backends/test_platforms.py tests/backends/planning tests/quant/test_products.py tests/quant/test_formats.py
+	tests/backends/test_declines.py tests/backends/test_platforms.py tests/backends/planning \
+	tests/quant/test_products.py tests/quant/test_formats.py
 
 # Trust the system's certificates, as pip does.
 export UV_SYSTEM_CERTS ?= 1
@@ -23,7 +24,7 @@ export UV_SYSTEM_CERTS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
 
-.PHONY: setup demo test test-model test-mosaic test-gpu-code test-gpu lint test-floor test-install dry-run bench peer clean
+.PHONY: setup demo test test-long test-model test-mosaic test-gpu-code test-gpu lint docs test-floor test-install dry-run bench peer clean
 
 setup: $(VENV)/.flashinfer
 
@@ -32,7 +33,10 @@ demo: $(VENV)/.models
 		"What is the capital of France?" "Explain gravity in one sentence." "Write a Python function that adds two numbers."
 
 test: $(VENV)/.flashinfer
-	$(QUICK) $(VENV)/bin/python $(PYTEST) -m "not machine_code and not mosaic and not model"
+	$(QUICK) $(VENV)/bin/python $(PYTEST) -m "not machine_code and not mosaic and not model and not long"
+
+test-long: $(VENV)/.flashinfer
+	$(QUICK) $(VENV)/bin/python $(PYTEST) -m "long and not machine_code and not mosaic and not model"
 
 test-model: $(VENV)/.flashinfer
 	$(VENV)/bin/python $(PYTEST) -m model
@@ -50,6 +54,12 @@ lint: $(VENV)/.flashinfer
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	rm -rf build/imports && mkdir -p build/imports/jaxattn
+	cp -r jaxattn/* bridge torch_backend torch_common build/imports/jaxattn
+	cd build/imports && $(abspath $(VENV))/bin/lint-imports --no-cache ../../pyproject.toml
+
+docs: $(VENV)/.all
+	$(VENV)/bin/mkdocs build --strict
 
 test-floor: $(FLOOR)/.all
 	$(FLOOR)/bin/python $(PYTEST) -m floor --ignore tests/models --ignore tests/serving --ignore tests/engine --ignore tests/cli/test_commands.py \

@@ -139,7 +139,8 @@ def _varlen(q: jax.Array, k: jax.Array, v: jax.Array, offsets: Any, scales: Any,
 
 
 def _attend(fn: Callable[..., Any], backend: str, options: Given, q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    traced, static = {}, {}
+    traced: dict[str, Tensor] = {}
+    static: dict[str, Any] = {}
     for name, value in options.items():
         option = BY_NAME[name]
         if value is None:

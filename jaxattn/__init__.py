@@ -5,10 +5,12 @@ from jaxattn import driverless as _driverless
 from jaxattn import moved as _moved
 from jaxattn import quant
 from jaxattn.attention import cascade_attention, explain, keep_path, merge_states, paged_attention, varlen_attention
+from jaxattn.backends.registry import BackendName
 from jaxattn.cache import Batch, KVCache, swap_pages
 from jaxattn.core.sharding import CacheSharding
 
 __all__ = [
+    "BackendName",
     "Batch",
     "CacheSharding",
     "KVCache",

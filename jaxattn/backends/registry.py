@@ -11,6 +11,7 @@ from jaxattn.backends.protocol import Backend
 from jaxattn.backends.target import Target
 
 type BackendName = Literal["auto", "mosaic", "triton", "xla", "mosaic-interpret", "triton-interpret"]
+"""What the `backend` argument takes. Use it to annotate a name that comes from your own settings."""
 
 # Device names on which these Mosaic kernels have passed `benchmarks.gpu_check`.
 MOSAIC_PASSED_ON: frozenset[str] = frozenset()
