@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn as ja
+from jaxattn.backends.registry import BackendName
 from jaxattn.offline.workloads import Workload
 
 
@@ -34,7 +35,7 @@ class CascadeWorkload(Workload):
     def shrunk(self) -> Self:
         return dataclasses.replace(super().shrunk(), shared_keys=128)
 
-    def attend(self, q: jax.Array, cache: ja.KVCache, batch: ja.Batch, *, backend: str = "auto") -> jax.Array:
+    def attend(self, q: jax.Array, cache: ja.KVCache, batch: ja.Batch, *, backend: BackendName = "auto") -> jax.Array:
         return ja.cascade_attention(q, cache, batch, [0, batch.num_requests], backend=backend, **self.options)
 
 

@@ -1,7 +1,7 @@
 """The public calls: check the arguments, choose FlashInfer or the reference, and run it."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -9,6 +9,8 @@ from jaxattn.torch_backend import launch, reference, translate
 from jaxattn.torch_backend.problem import TorchProblem
 from jaxattn.torch_common import arguments, dtypes, pages
 from jaxattn.torch_common.arguments import KV
+
+type TorchBackendName = Literal["auto", "flashinfer", "reference"]
 
 
 def _on_flashinfer(backend: str, device: torch.device) -> bool:
@@ -30,13 +32,18 @@ def paged_attention(
     k_scale: Any = 1.0,
     v_scale: Any = 1.0,
     layer: int | torch.Tensor | None = None,
-    backend: str = "auto",
+    backend: TorchBackendName = "auto",
     **options: Any,
 ) -> Any:
-    """`jaxattn.bridge.paged_attention`, on `"flashinfer"` or the `"reference"`. `"auto"` is FlashInfer on a GPU.
+    """`jaxattn.bridge.paged_attention`, which describes the arguments, on FlashInfer or in plain Torch.
 
-    The metadata is read on the host, and a bad index is a `ValueError`. An option that FlashInfer cannot honour is a
-    `NotImplementedError`.
+    `backend` is `"flashinfer"`, `"reference"` or `"auto"`, which is FlashInfer on a GPU. The metadata is read on the
+    host, and a bad index is a `ValueError`. An option that FlashInfer cannot honour is a `NotImplementedError`.
+
+    Examples:
+        >>> kv = torch.ones(4, 2, 8, 1, 16)
+        >>> float(paged_attention(torch.zeros(1, 4, 16), kv, [0, 1], [2], [[2]], backend="reference")[0, 0, 0])
+        1.0
     """
     storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer)
     problem = TorchProblem.parse(q, storage, (query_start_loc, seq_lens, block_table), **options)
@@ -60,7 +67,7 @@ def write_kv(
     k_scale: Any = 1.0,
     v_scale: Any = 1.0,
     layer: int | torch.Tensor | None = None,
-    backend: str = "auto",
+    backend: TorchBackendName = "auto",
 ) -> KV:
     """`jaxattn.bridge.write_kv`, on either backend. Returns `kv`."""
     layer_pages = pages.TorchPages.of(arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer))
@@ -76,7 +83,12 @@ def write_kv(
 
 
 def merge_states(
-    out_a: torch.Tensor, lse_a: torch.Tensor, out_b: torch.Tensor, lse_b: torch.Tensor, *, backend: str = "auto"
+    out_a: torch.Tensor,
+    lse_a: torch.Tensor,
+    out_b: torch.Tensor,
+    lse_b: torch.Tensor,
+    *,
+    backend: TorchBackendName = "auto",
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`jaxattn.merge_states`, on either backend. LSEs are natural logarithms, and an infinite one is an empty state."""
     for name, x in ("out_a", out_a), ("out_b", out_b), ("lse_a", lse_a), ("lse_b", lse_b):

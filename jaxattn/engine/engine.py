@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxattn.backends.registry import BackendName
 from jaxattn.engine import runner
 from jaxattn.engine.scheduler import Request, Scheduler, Work
 from jaxattn.models.config import Config
@@ -38,7 +39,7 @@ class Settings:
     top_p: float = 1.0
     stop_tokens: Collection[int] = ()
     kv_dtype: Any = None  # the model's by default
-    backend: str = "auto"
+    backend: BackendName = "auto"
 
 
 def check_prompt(config: Config, prompt: Sequence[int], max_new_tokens: int, limit: int) -> None:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxattn.backends.registry import BackendName
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.models.llama import Llama
@@ -57,7 +58,7 @@ class StepConstants:
     num_tokens: int
     temperature: float
     top_p: float
-    backend: str
+    backend: BackendName
 
     def sample(self, logits: jax.Array, seeds: jax.Array, positions: jax.Array) -> jax.Array:
         return sample(logits, seeds, positions, temperature=self.temperature, top_p=self.top_p)

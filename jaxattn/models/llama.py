@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxattn.attention.calls import paged_attention
 from jaxattn.attention.cascade import cascade_attention
+from jaxattn.backends.registry import BackendName
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.core.pytrees import static_field
@@ -80,7 +81,7 @@ class Llama:
         rows: jax.Array | None = None,
         *,
         groups: jax.Array | None = None,
-        backend: str = "auto",
+        backend: BackendName = "auto",
     ) -> tuple[KVCache, jax.Array]:
         """Take `tokens`, `[T]`, into the cache. Also returns f32 logits after `rows`, or each request's last.
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxattn.attention.calls import paged_attention
+from jaxattn.backends.registry import BackendName
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
 
@@ -84,13 +85,15 @@ class Workload:
         q, cache = jax.eval_shape(self._random)
         return q, cache, self.batch()
 
-    def step(self, q: jax.Array, cache: KVCache, batch: Batch, *, backend: str = "auto") -> tuple[jax.Array, KVCache]:
+    def step(
+        self, q: jax.Array, cache: KVCache, batch: Batch, *, backend: BackendName = "auto"
+    ) -> tuple[jax.Array, KVCache]:
         """What one layer does: write the new tokens, for which some of `q` stands in, and attend."""
         new = q[:, : self.num_kv_heads]
         cache = cache.write(new, new, batch.slots(len(q), self.page_size), backend=backend)
         return self.attend(q, cache, batch, backend=backend), cache
 
-    def attend(self, q: jax.Array, cache: KVCache, batch: Batch, *, backend: str = "auto") -> jax.Array:
+    def attend(self, q: jax.Array, cache: KVCache, batch: Batch, *, backend: BackendName = "auto") -> jax.Array:
         return paged_attention(q, cache, batch, backend=backend, **self.options)
 
     def _random(self) -> tuple[jax.Array, KVCache]:

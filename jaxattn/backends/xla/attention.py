@@ -32,7 +32,7 @@ BLOCKINGS = (Blocking(1, 1, 512), Blocking(24, 8, 512), Blocking(2**31 - 1, 128,
 _EDGE_KEYS = 128  # keys per masked step
 
 
-class _Softmax(NamedTuple):
+class _RunningSums(NamedTuple):
     """A running softmax over rows `[Hkv, tokens * group]`."""
 
     top: jax.Array
@@ -108,7 +108,7 @@ def _attend_block(
     def per_row(per_head: jax.Array) -> jax.Array:
         return jnp.tile(per_head.reshape(kv_heads, group), (1, size))[..., None]
 
-    def step(start: jax.Array, length: int, state: _Softmax, *, masked: bool) -> _Softmax:
+    def step(start: jax.Array, length: int, state: _RunningSums, *, masked: bool) -> _RunningSums:
         k, v = _load(problem, request, start, length)
         keys = start + jnp.arange(length, dtype=jnp.int32)
         distance = keys - row_positions
@@ -127,7 +127,9 @@ def _attend_block(
         top = jnp.maximum(state.top, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - top), jnp.exp(state.top - top)
         weighted = dot("hqk,hkd->hqd", weights.astype(dtype), v)
-        return _Softmax(top, state.total * decay + weights.sum(-1, keepdims=True), state.weighted * decay + weighted)
+        return _RunningSums(
+            top, state.total * decay + weights.sum(-1, keepdims=True), state.weighted * decay + weighted
+        )
 
     # Keys go in edge-sized units. Runs of units that every row sees whole are taken in larger steps, with no mask.
     run = _run_length(pool.page_size)
@@ -139,14 +141,14 @@ def _attend_block(
     steps = jnp.maximum(shared_end // unit - inner, 0) // units_per_step
     skipped = steps * units_per_step
 
-    def inner_step(i: jax.Array, state: _Softmax) -> _Softmax:
+    def inner_step(i: jax.Array, state: _RunningSums) -> _RunningSums:
         return step((inner + i * units_per_step) * unit, unit * units_per_step, state, masked=False)
 
-    def edge_step(i: jax.Array, state: _Softmax) -> _Softmax:
+    def edge_step(i: jax.Array, state: _RunningSums) -> _RunningSums:
         return step(jnp.where(i < inner, i, i + skipped) * unit, unit, state, masked=True)
 
     zeros = jnp.zeros((*q.shape[:2], 1), F32)
-    state = _Softmax(zeros + _NO_MAXIMUM, zeros, jnp.zeros((*q.shape[:2], pool.v.width), F32))
+    state = _RunningSums(zeros + _NO_MAXIMUM, zeros, jnp.zeros((*q.shape[:2], pool.v.width), F32))
     if problem.lengths.max_keys >= unit * units_per_step:
         state = lax.fori_loop(jnp.int32(0), steps, inner_step, state)
     top, total, weighted = lax.fori_loop(first, stop - skipped, edge_step, state)
