@@ -78,20 +78,23 @@ def _peers(folder: Path) -> dict[str, Row]:
 
 
 def _ours(name: str) -> Iterator[Row]:
-    workload, gpu, wide = GPU_WORKLOADS[name], card("sm_90").gpu, name == "prefill"
+    workload, gpu = GPU_WORKLOADS[name], card("sm_90").gpu
+    launch = 1 if name == "prefill" else 0  # the wide tile follows the narrow one
     problem = paged_problem(*workload.shapes())
 
     def compiled(backend: str, prefix: str) -> KernelReport:
         report = offline.report(functools.partial(workload.step, backend=backend), *workload.shapes(), donate_argnums=1)
         return [kernel for kernel in report.kernels if kernel.name.startswith(prefix)][-1]
 
-    tile, kernel = MosaicBackend(gpu).jobs(problem)[wide][0], compiled("mosaic", f"mosaic_{name}")
+    tile, _ = MosaicBackend(gpu).jobs(problem)[launch]
+    kernel = compiled("mosaic", f"mosaic_{name}")
     k_loop, v_loop = _loops(kernel, "UTMALDG", tile.keys // workload.page_size)[:2]  # a warp each
-    compute = _times(4 * tile.slabs, _loops(kernel, "HGMMA")[0])
+    compute = _times(4 * tile.consumers, _loops(kernel, "HGMMA")[0])
     in_flight = (tile.k_stages + tile.v_stages) * tile.keys * _KEY_BYTES
     yield Row(f"Mosaic {name}", kernel, tile.keys, compute, k_loop + v_loop, in_flight)
 
-    shape, kernel = TritonBackend(gpu).jobs(problem)[wide][0], compiled("triton", "attention")
+    shape, _ = TritonBackend(gpu).jobs(problem)[launch]
+    kernel = compiled("triton", "attention")
     block_bytes = 2 * shape.keys * _KEY_BYTES
     in_flight = shape.workers_per_sm * ((kernel.shared_bytes - shape.rows * _KEY_BYTES) // block_bytes) * block_bytes
     compute = _times(kernel.num_warps, _loops(kernel, _MATRIX)[0])
@@ -118,7 +121,8 @@ def main() -> int:
         f"\nMosaic over FlashInfer: prefill's non-matrix instructions {in_all:.2f}, or {computing:.2f} without loaders"
     )
     print(f"(target: at most {MOST_INSTRUCTIONS:.2f}); decode's bytes in flight {in_flight:.2f} (target: at least 1).")
-    return max(in_all, computing) > MOST_INSTRUCTIONS or in_flight < 1
+    missed = max(in_all, computing) > MOST_INSTRUCTIONS or in_flight < 1
+    return 1 if missed else 0
 
 
 if __name__ == "__main__":

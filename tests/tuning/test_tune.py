@@ -13,7 +13,8 @@ import jaxattn as ja
 from jaxattn import offline
 from jaxattn.backends import verdicts
 from jaxattn.backends.mosaic.backend import MosaicBackend
-from jaxattn.backends.mosaic.tiles import Tile
+from jaxattn.backends.mosaic.kernels.masks import zero_unowned_values
+from jaxattn.backends.mosaic.tiles import MosaicTile
 from jaxattn.backends.registry import BACKENDS
 from jaxattn.backends.selection import load
 from jaxattn.backends.target import Gpu, Target
@@ -23,7 +24,7 @@ from tests.cases import F32, Case
 
 H100 = Target("gpu", "NVIDIA H100 80GB HBM3", Gpu(90, 132))
 DEVICE = verdicts.device_key(H100)
-LAUNCH, WINNER = "8 rows of 128, 16-bit", Tile(8, 64, 6, 6)
+LAUNCH, WINNER = "8 rows of 128, 16-bit", MosaicTile(8, 64, 6, 6)
 FOUND = {"device": DEVICE, "refusal": None}
 
 
@@ -172,7 +173,11 @@ def test_the_checks_that_rearrange_the_cache_pass_in_the_interpreter(name, compi
 
 @pytest.mark.mosaic
 def test_the_check_sees_nan_from_the_rest_of_a_page(monkeypatch):
-    monkeypatch.setattr("jaxattn.backends.mosaic.kernels.decode.clear_strays", lambda *_: None)
+    def only_in_prefill(spec, *arguments, **keywords):
+        if spec.tile.wide:
+            zero_unowned_values(spec, *arguments, **keywords)
+
+    monkeypatch.setattr("jaxattn.backends.mosaic.kernels.attention.zero_unowned_values", only_in_prefill)
     MosaicBackend.attend.clear_cache()
     with pytest.raises(check.WrongResult, match="by nan"):
         check.CHECKS["mixed batch"].run("mosaic-interpret", small=True)

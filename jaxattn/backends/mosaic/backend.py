@@ -2,25 +2,29 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxattn.backends.mosaic import limits, tiles
+from jaxattn.backends.mosaic import tiles
 from jaxattn.backends.mosaic.kernels.attention import attention
-from jaxattn.backends.mosaic.kernels.spec import Operands, Results, Spec
-from jaxattn.backends.mosaic.tiles import Tile
+from jaxattn.backends.mosaic.kernels.spec import MosaicSpec, Operands, Results
+from jaxattn.backends.mosaic.tiles import MosaicTile
 from jaxattn.backends.planning import jobs as plans
 from jaxattn.backends.planning.schedule import Job, Plan, Schedule
-from jaxattn.backends.problem import Pages, Problem
+from jaxattn.backends.problem import Pages, Problem, Result
 from jaxattn.backends.target import Gpu, Target
 from jaxattn.backends.triton.backend import Partials, TritonBackend
 from jaxattn.core.checks import numpy_rules
 from jaxattn.core.placement import per_device
-from jaxattn.core.pool import Pool, PoolData
+from jaxattn.core.pool import PoolData
 from jaxattn.core.rules import INT32_MAX
+
+_HEAD_SIZES = (64, 128, 256)
+_MAX_POOL_ROWS = 2**30  # a TMA's coordinates have 32 bits, and the producer points past the end of the pool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +32,7 @@ class MosaicBackend:
     """The kernels for one kind of GPU. `tuned` replaces default tiles, by the name of their kind of launch."""
 
     gpu: Gpu
-    tuned: tuple[tuple[str, Tile], ...] = ()
+    tuned: tuple[tuple[str, MosaicTile], ...] = ()
 
     @classmethod
     def for_target(cls, target: Target) -> Self:
@@ -36,26 +40,39 @@ class MosaicBackend:
         return cls(target.gpu)
 
     def with_tiles(self, tiles: Mapping[str, Mapping[str, int]]) -> Self:
-        return dataclasses.replace(self, tuned=tuple((kind, Tile(**fields)) for kind, fields in tiles.items()))
+        return dataclasses.replace(self, tuned=tuple((kind, MosaicTile(**fields)) for kind, fields in tiles.items()))
 
     def decline(self, problem: Problem) -> str | None:
-        return limits.decline(problem)
+        pool, q_dtype = problem.pages.pool, problem.q.dtype
+        if problem.dot_dtype == jnp.float32:
+            return f"it multiplies in bfloat16 or float16, and {q_dtype} queries on {pool.dtype} keys need float32"
+        for width in pool.k.width, pool.v.width:
+            if width not in _HEAD_SIZES:
+                return f"its head sizes are 64, 128 and 256, and this one is {width}"
+        if problem.block_table is not None and pool.page_size % 8:
+            return f"its page sizes are multiples of 8, and this one is {pool.page_size}"
+        if pool.num_slots * pool.num_kv_heads * pool.size("layer") * 2 >= _MAX_POOL_ROWS:
+            return "it addresses fewer than 2**30 keys and values, counted over all heads and layers"
+        return None
 
-    def default_tiles(self, problem: Problem) -> dict[str, Tile]:
+    def default_tiles(self, problem: Problem) -> dict[str, MosaicTile]:
         """The narrow tile, unless a token's rows are too many for it, and then the wide one."""
-        sizes = problem.pages.pool.head_dim, problem.pages.pool.quantised
-        rows = -(-plans.narrow_rows(problem, tiles.MAX_NARROW_ROWS) // 8) * 8
-        narrow = [tiles.narrow_tile(rows, *sizes)] if rows <= tiles.MAX_NARROW_ROWS else []
-        chosen = [*narrow, tiles.wide_tile(*sizes)]
-        return {f"{tile.rows} rows of {sizes[0]}, {'fp8' if sizes[1] else '16-bit'}": tile for tile in chosen}
+        width, fp8 = problem.pages.pool.k.width, problem.pages.pool.quantised
+        needed = plans.narrow_rows(problem, tiles.MAX_NARROW_ROWS)
+        rows = math.ceil(needed / tiles.NARROW_ROW_STEP) * tiles.NARROW_ROW_STEP
+        chosen = []
+        if rows <= tiles.MAX_NARROW_ROWS:
+            chosen.append(tiles.narrow_tile(rows, width, fp8))
+        chosen.append(tiles.wide_tile(width, fp8))
+        return {f"{tile.rows} rows of {width}, {'fp8' if fp8 else '16-bit'}": tile for tile in chosen}
 
-    def jobs(self, problem: Problem) -> list[tuple[Tile, Job]]:
+    def jobs(self, problem: Problem) -> list[tuple[MosaicTile, Job]]:
         chosen = [dict(self.tuned).get(kind, tile) for kind, tile in self.default_tiles(problem).items()]
-        rows = [tile.slabs * tile.slab_rows(problem.group) for tile in chosen]
-        ranges = [(1, INT32_MAX)] if chosen[0].wide else plans.row_ranges(problem, rows[0])
+        used_rows = [tile.consumers * tile.subtile_rows(problem.group) for tile in chosen]
+        ranges = [(1, INT32_MAX)] if chosen[0].wide else plans.row_ranges(problem, used_rows[0])
         return [
             (tile, plans.make_job(problem, served, tile_rows, tile.keys, self.gpu.num_sms))
-            for tile, tile_rows, served in zip(chosen, rows, ranges, strict=False)
+            for tile, tile_rows, served in zip(chosen, used_rows, ranges, strict=False)
         ]
 
     def plan(self, problem: Problem) -> Plan:
@@ -64,22 +81,35 @@ class MosaicBackend:
     @functools.partial(jax.jit, static_argnums=0)
     @per_device
     @numpy_rules
-    def attend(self, plan: Plan, problem: Problem) -> tuple[jax.Array, jax.Array | None]:
-        (tokens, heads, head_dim), options = problem.q.shape, problem.options
-        grouped = tokens, heads // problem.group, problem.group, head_dim
-        out: Any = jax.ShapeDtypeStruct(grouped, options.out_dtype)
+    def attend(self, plan: Plan, problem: Problem) -> Result:
+        tokens, heads, width = problem.out_shape
+        options = problem.options
+        # The first launch allocates these two, and the later ones fill in their own rows.
+        out: Any = jax.ShapeDtypeStruct((tokens, heads // problem.group, problem.group, width), options.out_dtype)
         lse: Any = jax.ShapeDtypeStruct((tokens * heads,), jnp.float32) if options.return_lse else None
         launches = []
         for (tile, job), schedule in zip(self.jobs(problem), plan.schedules, strict=True):
-            scratch = job.max_partials(problem.lengths), tile.rows
-            partials = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*scratch, head_dim), scratch))
+            max_partials = job.max_partials(problem.lengths)
+            results = Results(
+                out=out,
+                lse=lse,
+                partial=jax.ShapeDtypeStruct((max_partials, tile.rows, width), jnp.float32),
+                partial_lse=jax.ShapeDtypeStruct((max_partials, tile.rows), jnp.float32),
+            )
             kernel = functools.partial(attention, _spec(problem, tile), job.workers)
-            results = self._run(kernel, _operands(problem, schedule, grouped), Results(out, lse, *partials))
+            results = self._run(kernel, _operands(problem, schedule), results)
             out, lse = results.out, results.lse
-            slabs = tile.slab_rows(problem.group), tile.slab_size
-            launches.append(Partials(schedule.merges, results.partial, results.partial_lse, *slabs))
+            launches.append(
+                Partials(
+                    merges=schedule.merges,
+                    values=results.partial,
+                    lse=results.partial_lse,
+                    subtile_rows=tile.subtile_rows(problem.group),
+                    subtile_size=tile.subtile_size,
+                )
+            )
         out, lse = self._triton.merge(problem, plan.owned, launches, out, lse)
-        return out.reshape(problem.q.shape), None if lse is None else lse.reshape(tokens, heads)
+        return out.reshape(problem.out_shape), None if lse is None else lse.reshape(tokens, heads)
 
     def write(self, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
         return self._triton.write(pages, k, v, slots)
@@ -92,25 +122,51 @@ class MosaicBackend:
         return TritonBackend(self.gpu)
 
 
-def _spec(problem: Problem, tile: Tile) -> Spec:
-    options, paged = problem.options, problem.block_table is not None
-    dtypes = problem.dot_dtype, options.out_dtype
-    return Spec(
-        tile, problem.pages.pool, paged, problem.group, *dtypes, problem.mask.without_arrays(), options.soft_cap
+def _spec(problem: Problem, tile: MosaicTile) -> MosaicSpec:
+    return MosaicSpec(
+        tile=tile,
+        pool=problem.pages.pool,
+        paged=problem.block_table is not None,
+        group=problem.group,
+        q_dtype=problem.dot_dtype,
+        out_dtype=problem.options.out_dtype,
+        mask=problem.mask.without_arrays(),
+        soft_cap=problem.options.soft_cap,
     )
 
 
-def _operands(problem: Problem, schedule: Schedule, grouped: tuple[int, ...]) -> Operands:
-    pages, options, table = problem.pages, problem.options, problem.block_table
-    k, v = (x[:, 0] if table is None else _at_least_two_pages(pages.pool, x) for x in (pages.k_array, pages.v_array))
-    tree = problem.mask.tree
-    small = pages.layer, options.scale, options.q_scale, pages.k_scale, pages.v_scale
-    flat = (None if x is None else x.reshape(-1) for x in (*small, options.alibi_slopes, options.sinks, tree))
-    q = problem.q.astype(problem.dot_dtype).reshape(grouped)
-    pool = k, v if isinstance(pages.data, tuple) else None
-    return Operands(schedule.worker_starts, schedule.pieces, q, *pool, table, problem.lengths.key_start_loc, *flat)
+def _operands(problem: Problem, schedule: Schedule) -> Operands:
+    pages, pool, options = problem.pages, problem.pages.pool, problem.options
+    grouped = len(problem.q), pool.num_kv_heads, problem.group, pool.k.width
+    return Operands(
+        worker_starts=schedule.worker_starts,
+        pieces=schedule.pieces,
+        q=problem.q.astype(problem.dot_dtype).reshape(grouped),
+        k=_for_tma(problem, pages.k_array),
+        v=_for_tma(problem, pages.v_array) if isinstance(pages.data, tuple) else None,
+        table=problem.block_table,
+        key_starts=problem.lengths.key_start_loc,
+        layer=_flat(pages.layer),
+        scale=_flat(options.scale),
+        q_scale=_flat(options.q_scale),
+        k_scale=_flat(pages.k_scale),
+        v_scale=_flat(pages.v_scale),
+        slopes=_flat(options.alibi_slopes),
+        sinks=_flat(options.sinks),
+        tree=_flat(problem.mask.tree),
+    )
 
 
-def _at_least_two_pages(pool: Pool, array: jax.Array) -> jax.Array:
-    """Mosaic ignores the index of an axis of size 1, so the loader would have no way to miss a pool of one page."""
-    return jnp.repeat(array, 2, pool.axes.index("page")) if pool.num_pages == 1 else array
+def _for_tma(problem: Problem, array: jax.Array) -> jax.Array:
+    """The array of K or V, in the shape in which the producer indexes it."""
+    pool = problem.pages.pool
+    if problem.block_table is None:
+        return array[:, 0]  # unpaged keys come as pages of one token
+    if pool.num_pages == 1:
+        # Mosaic ignores the index of an axis of size 1, so the producer would have no way to aim outside this pool.
+        return jnp.repeat(array, 2, pool.axes.index("page"))
+    return array
+
+
+def _flat(x: jax.Array | None) -> jax.Array | None:
+    return None if x is None else x.reshape(-1)

@@ -32,20 +32,20 @@ _WRITE_ELEMENTS = 2048  # per program
 
 
 class Partials(NamedTuple):
-    """What one launch of an attention kernel leaves for the merge. For the slabs, see `PartialSpec`."""
+    """What one launch of an attention kernel leaves for the merge. For the subtiles, see `PartialSpec`."""
 
     merges: jax.Array
     values: jax.Array
     lse: jax.Array
-    slab_rows: int
-    slab_size: int
+    subtile_rows: int
+    subtile_size: int
 
     @property
     def spec(self) -> PartialSpec:
         tile_rows = self.values.shape[1]
         # A narrow item may be cut into many partials, and a wide one has many rows.
         block_rows, block_partials = (4, 8) if tile_rows <= 32 else (16, 2)
-        return PartialSpec(tile_rows, self.slab_rows, self.slab_size, block_rows, block_partials)
+        return PartialSpec(tile_rows, self.subtile_rows, self.subtile_size, block_rows, block_partials)
 
     @property
     def programs(self) -> int:

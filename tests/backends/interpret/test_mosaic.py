@@ -19,7 +19,7 @@ from tests.cases import BF16, E4M3, Case
 pytestmark = pytest.mark.mosaic
 
 SYNCHRONISATIONS = {"barrier_wait", "barrier_arrive", "commit_smem", "wgmma_wait", "wait_smem_to_gmem"}
-# Several pieces, long enough to go round every ring, that start and end in the middle of a page.
+# Several pieces, long enough to go round every pipeline, that start and end in the middle of a page.
 LENGTHS = {"prefill": [(70, 1190), (9, 27), (9, 11)], "decode": [(1, 1190), (1, 27), (2, 1110), (1, 11)]}
 KERNELS = [
     pytest.param("prefill", BF16, marks=pytest.mark.floor, id="prefill"),
@@ -103,8 +103,8 @@ def test_every_synchronisation_is_missed_when_it_is_removed(kernel, kv_dtype):
 
 
 @pytest.mark.parametrize(("kernel", "kv_dtype"), KERNELS[:2])
-def test_a_slot_released_while_a_wgmma_reads_it_is_a_race(kernel, kv_dtype):
-    """The wait for PV is put off until just after V's slot is released. Every number would still be right here."""
+def test_a_stage_released_while_a_wgmma_reads_it_is_a_race(kernel, kv_dtype):
+    """The wait for PV is put off until just after V's stage is released. Every number would still be right here."""
     top, run = record(kernel, kv_dtype)
     outcomes = []
     for jaxpr in walk(top):

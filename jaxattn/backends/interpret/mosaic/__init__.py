@@ -29,9 +29,9 @@ def run[R](kernel: Callable[[Any, R], R], operands: Any, results: Any) -> R:
     launch = _find_launch(jax.make_jaxpr(traced)(operands, list(updated.values())).jaxpr)
 
     def callback(_: Any, written: Any, *read: Any) -> None:
-        buffers = [Global(name, np.asarray(x), False) for name, x in zip(inputs, read, strict=False)]
+        buffers = [Global(name, np.asarray(x), writable=False) for name, x in zip(inputs, read, strict=False)]
         for name, x in zip(outputs, written, strict=True):
-            buffers.append(Global(name, np.asarray(x), True))
+            buffers.append(Global(name, np.asarray(x), writable=True))
             if name not in updated:
                 np.asarray(x).fill(np.nan)  # so that a value which is never written shows
         with np.errstate(all="ignore"):

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxattn.backends.interpret.mosaic.arithmetic import ARITHMETIC
 from jaxattn.backends.interpret.mosaic.instructions import INSTRUCTIONS, find_barrier
-from jaxattn.backends.interpret.mosaic.memory import Accumulator, Allocation, Global
+from jaxattn.backends.interpret.mosaic.memory import Accumulator, Global, SharedBuffer
 from jaxattn.backends.interpret.mosaic.ordering import Barrier, Block, KernelFault, Thread
 
 type _Running = Generator[None, None, list[Any]]
@@ -75,7 +75,7 @@ def _allocate(num_arguments: int, *, jaxpr: Any, ref_transforms: Any = None, **_
         elif aval.memory_space.name == "REGS":
             refs.append(Accumulator(np.zeros(aval.shape, aval.dtype)))
         else:
-            refs.append(Allocation(aval.shape, aval.dtype, transforms))
+            refs.append(SharedBuffer(aval.shape, aval.dtype, transforms))
     return refs
 
 

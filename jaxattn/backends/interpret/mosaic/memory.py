@@ -86,12 +86,14 @@ class Box:
             raise KernelFault(f"a TMA into tiled memory from row {rows.start} of {height}; both must be multiples of 8")
         result = np.zeros([len(span) for span, _ in spans], self.array.values.dtype)
         if overlap := self._overlap():
-            result[overlap[1]] = self.array.read(overlap[0])
+            in_array, in_box = overlap
+            result[in_box] = self.array.read(in_array)
         return result
 
     def put(self, values: np.ndarray) -> None:
         if overlap := self._overlap():
-            self.array.write(overlap[0], values[overlap[1]])
+            in_array, in_box = overlap
+            self.array.write(in_array, values[in_box])
 
     def _checked(self) -> tuple[Any, ...]:
         if not _within(self.index, self.array.values.shape):
@@ -100,7 +102,10 @@ class Box:
 
     def _overlap(self) -> tuple[tuple[Any, ...], tuple[slice, ...]] | None:
         """Where the box meets the array: in the array, and in the box. This follows how Mosaic builds a TMA."""
-        array, there, here, offset, outside = self.array.values, [], [], 0, False
+        array = self.array.values
+        there: list[_Index] = []
+        here: list[slice] = []
+        offset, outside = 0, False
         for i, size, stride in zip(self.index, array.shape, array.strides, strict=True):
             if isinstance(i, range):
                 i = range(1) if size == len(i) == 1 else i  # an axis of one element is dropped, with its index
@@ -108,14 +113,16 @@ class Box:
                 there.append(range(first, stop))
                 here.append(slice(first - i.start, stop - i.start) if first < stop else slice(0))
             else:
-                there.append(i := i * (size > 1))
-                offset, outside = offset + i * stride, outside or not 0 <= i < size
+                i = i if size > 1 else 0
+                there.append(i)
+                offset += i * stride
+                outside = outside or not 0 <= i < size
         if outside and offset < array.nbytes:  # indexed axes may be folded into one
             raise KernelFault(f"{self.array.name}{self.index} is out of range, but may wrap to another part")
         return None if outside else (_basic(there), tuple(here))
 
 
-class Allocation:
+class SharedBuffer:
     """A buffer in shared memory, and the latest access of each kind to each part of it."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, transforms: Sequence[Any]) -> None:
@@ -153,7 +160,7 @@ class Allocation:
 class View:
     """A part of shared memory."""
 
-    allocation: Allocation
+    buffer: SharedBuffer
     values: np.ndarray
     tiled: bool
 
@@ -167,7 +174,7 @@ class View:
 
     def access(self, thread: Thread, what: str, *, writes: bool, event: int | None = None) -> None:
         """Check for a race, and record the access. One that is asynchronous comes with the `event` of its end."""
-        values, accesses = self.values, self.allocation.accesses
+        values, accesses = self.values, self.buffer.accesses
         for (name, other, wrote, *_), (where, over, fenced) in accesses.items():
             needed = over if event is None else fenced
             if (writes or wrote) and not thread.knows(needed) and np.shares_memory(values, where):

@@ -23,7 +23,8 @@ class Block:
 
     def event(self, *, asynchronous: bool = False) -> int:
         bit = 1 << next(self.next_event)
-        self.asynchronous |= bit * asynchronous
+        if asynchronous:
+            self.asynchronous |= bit
         return bit
 
 

@@ -1,4 +1,4 @@
-"""Gather and scatter one value per query row, which Pallas cannot express. These are the only lower-level code."""
+"""Gather and scatter one value per query row, which Pallas cannot express. This file adapts to Mosaic's registers."""
 
 from typing import Any
 

@@ -58,7 +58,7 @@ def _merge(
     if first < merge.num_rows:
         rows = first + tl.arange(0, P.block_rows)
         valid = rows < merge.num_rows
-        places = rows + rows // P.slab_rows * (P.slab_size - P.slab_rows)
+        places = rows + rows // P.subtile_rows * (P.subtile_size - P.subtile_rows)
         dims = tl.arange(0, S.v.block_width)[None, None, :]
         top = tl.full([P.block_rows], NO_MAXIMUM, tl.float32)
         total = tl.full([P.block_rows], 0, tl.float32)

@@ -66,7 +66,7 @@ class PartialSpec:
     """One launch's partials, and how many of them and of their rows a program of the merge takes at once."""
 
     tile_rows: int
-    slab_rows: int  # a partial's rows come in runs of this many,
-    slab_size: int  # which start this far apart
+    subtile_rows: int  # a partial's rows come in runs of this many,
+    subtile_size: int  # which start this far apart
     block_rows: int
     block_partials: int
