@@ -16,6 +16,7 @@ from benchmarks.sass_loops import CLASSES, Counts, classify, loops
 from jaxattn import offline
 from jaxattn.attention.problems import paged_problem
 from jaxattn.backends.mosaic.backend import MosaicBackend
+from jaxattn.backends.registry import BackendName
 from jaxattn.backends.triton.backend import TritonBackend
 from jaxattn.offline.devices import card
 from jaxattn.offline.machine_code import KernelReport
@@ -82,7 +83,7 @@ def _ours(name: str) -> Iterator[Row]:
     launch = 1 if name == "prefill" else 0  # the wide tile follows the narrow one
     problem = paged_problem(*workload.shapes())
 
-    def compiled(backend: str, prefix: str) -> KernelReport:
+    def compiled(backend: BackendName, prefix: str) -> KernelReport:
         report = offline.report(functools.partial(workload.step, backend=backend), *workload.shapes(), donate_argnums=1)
         return [kernel for kernel in report.kernels if kernel.name.startswith(prefix)][-1]
 
