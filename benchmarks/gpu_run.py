@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu_plan import Task
+from jaxattn.backends.registry import BACKENDS, BackendName
 from jaxattn.offline.workloads import Workload
 from jaxattn.tuning.timing import TimedStep, Timing, measure
 
@@ -54,9 +55,10 @@ class Run:
         return not (self.small or self.without_profiler)
 
     @property
-    def backend(self) -> str:
+    def backend(self) -> BackendName:
         assert self.task.backend is not None
-        return f"{self.task.backend}-interpret" if self.dry else self.task.backend
+        row = BACKENDS[self.task.backend]
+        return row.interpreter if self.dry and row.interpreter else row.name
 
     @property
     def layers(self) -> int:
