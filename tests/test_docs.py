@@ -77,10 +77,13 @@ def test_the_tutorial_serves_the_dense_models_tokens_from_two_programs(compilati
     for block in python_blocks(TUTORIAL):
         before = len(compilations)
         exec(block, names)
+        if "for bucket in" in block:
+            programs_after_warm_up = names["forward"]._cache_size()
         if "def serve(" in block:
             compiled_while_serving = len(compilations) - before
     assert compiled_while_serving == 0
-    assert names["forward"]._cache_size() == 3  # the first step, which is not padded, and the two buckets
+    # The first step, which is not padded, and the two buckets.
+    assert programs_after_warm_up == names["forward"]._cache_size() == 3
     assert names["pool"].num_free == names["NUM_PAGES"]
 
     generated = []
