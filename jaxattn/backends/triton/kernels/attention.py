@@ -48,17 +48,19 @@ def attention_kernel(
     S: tl.constexpr,
 ) -> None:
     """Each program is one worker. Keys are found through `Table`, or else lie in a row from `KeyStarts`."""
+    KEYS: tl.constexpr = S.k  # Triton 3.6 passes a field of a constant on only if it is named so
+    VALUES: tl.constexpr = S.v
     wait_for_inputs(S)
     layer = locate_layer(Layer, num_layers, num_pages, layer_pages)[0]
-    score_scale = tl.load(Scale) * tl.load(KScale + layer * S.k.scale_stride)
+    score_scale = tl.load(Scale) * tl.load(KScale + layer * KEYS.scale_stride)
     # Masking with -inf, and taking the maximum before scaling, both need a positive scale. Any other sends each block
     # down the masked path, which applies the sign. Caps and slopes scale the scores first, and take it as it is.
     sign = 1.0
     if S.soft_cap is None and Slopes is None:
         sign = tl.where(score_scale > 0, 1.0, tl.where(score_scale < 0, -1.0, 0.0))
         score_scale = tl.where(score_scale == 0, 1.0, tl.abs(score_scale))
-    value_scale = tl.load(VScale + layer * S.v.scale_stride)
-    k_dims, v_dims = tl.arange(0, S.k.block_width)[None, :], tl.arange(0, S.v.block_width)[None, :]
+    value_scale = tl.load(VScale + layer * VALUES.scale_stride)
+    k_dims, v_dims = tl.arange(0, KEYS.block_width)[None, :], tl.arange(0, VALUES.block_width)[None, :]
     tile = tl.arange(0, S.tile_rows)
 
     mine = WorkerStarts + tl.program_id(0)
@@ -69,8 +71,8 @@ def attention_kernel(
         request, kv_head, begin, end = piece.request, piece.kv_head, piece.key_begin, piece.key_end
 
         head, q_index = query_heads(piece.first_row + tile, kv_head, S)
-        q_mask = in_head(tile < piece.num_rows, S.k)
-        q = tl.load(Q + q_index.to(tl.int64)[:, None] * S.k.width + k_dims, mask=q_mask, other=0)
+        q_mask = in_head(tile < piece.num_rows, KEYS)
+        q = tl.load(Q + q_index.to(tl.int64)[:, None] * KEYS.width + k_dims, mask=q_mask, other=0)
         piece_scale = score_scale
         if QScale is not None:
             piece_scale *= tl.load(QScale + (request * S.kv_heads + kv_head) * S.q_scale_stride)
@@ -94,20 +96,20 @@ def attention_kernel(
             pages_of = tl.load(KeyStarts + request)
         # Found again for each piece, or the layer's offset would hold registers throughout, and spill.
         _, first_page, usable_pages = locate_layer(Layer, num_layers, num_pages, layer_pages)
-        k_head = K + _head_offset(first_page, kv_head, S.k) + k_dims
-        v_head = V + (_head_offset(first_page, kv_head, S.v) + v_pages * S.v.page_elements) + v_dims
+        k_head = K + _head_offset(first_page, kv_head, KEYS) + k_dims
+        v_head = V + (_head_offset(first_page, kv_head, VALUES) + v_pages * VALUES.page_elements) + v_dims
 
         top = tl.full([S.tile_rows], NO_MAXIMUM, tl.float32)
         total = tl.full([S.tile_rows], 0, tl.float32)
-        weighted = tl.full([S.tile_rows, S.v.block_width], 0, tl.float32)
+        weighted = tl.full([S.tile_rows, VALUES.block_width], 0, tl.float32)
         # One loop serves edge and inner blocks alike, so that the pipeline of loads fills once per piece.
         for block in range(begin // S.block_keys, tl.cdiv(end, S.block_keys)):
             start = block * S.block_keys
             page, token, wanted = _locate_keys(pages_of, block, begin, end, Table is not None, S)
-            k_where, v_where = _key_offsets(page, token, S.k), _key_offsets(page, token, S.v)
+            k_where, v_where = _key_offsets(page, token, KEYS), _key_offsets(page, token, VALUES)
             present = wanted & (page < usable_pages.to(tl.uint32))  # the others read as zeros, never as NaN
-            k = _widen(tl.load(k_head + k_where, mask=in_head(present, S.k), other=0), S)
-            v = _widen(tl.load(v_head + v_where, mask=in_head(present, S.v), other=0), S)
+            k = _widen(tl.load(k_head + k_where, mask=in_head(present, KEYS), other=0), S)
+            v = _widen(tl.load(v_head + v_where, mask=in_head(present, VALUES), other=0), S)
 
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")
             # The scale stays apart from the scores where it can, to share an FMA with the subtraction of the maximum.
@@ -147,7 +149,7 @@ def attention_kernel(
         else:
             scratch = piece.partial.to(tl.int64) * S.tile_rows + tile
             out = weighted * (value_scale / tl.where(total == 0, 1.0, total))[:, None]
-            tl.store(Partial + scratch[:, None] * S.v.width + v_dims, out, mask=in_head(valid, S.v))
+            tl.store(Partial + scratch[:, None] * VALUES.width + v_dims, out, mask=in_head(valid, VALUES))
             tl.store(PartialLse + scratch, top + tl.log2(total), mask=valid)
 
 

@@ -93,6 +93,7 @@ def store_result(
     S: tl.constexpr,
 ) -> None:
     """Finish the softmax of some rows: add the sink, divide, and store."""
+    VALUES: tl.constexpr = S.v
     head, index = query_heads(rows, kv_head, S)
     if Sinks is not None:
         sink = tl.load(Sinks + head) * LOG2_E
@@ -100,7 +101,7 @@ def store_result(
         decay = tl.exp2(top - new_top)
         top, total, value_scale = new_top, total * decay + tl.exp2(sink - new_top), value_scale * decay
     out = weighted * (value_scale / tl.where(total == 0, 1.0, total))[:, None]
-    where = Out + index.to(tl.int64)[:, None] * S.v.width + tl.arange(0, S.v.block_width)[None, :]
-    tl.store(where, out.to(Out.dtype.element_ty), mask=in_head(valid, S.v))
+    where = Out + index.to(tl.int64)[:, None] * VALUES.width + tl.arange(0, VALUES.block_width)[None, :]
+    tl.store(where, out.to(Out.dtype.element_ty), mask=in_head(valid, VALUES))
     if Lse is not None:
         tl.store(Lse + index, (top + tl.log2(total)) * LN_2, mask=valid)

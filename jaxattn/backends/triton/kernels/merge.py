@@ -80,9 +80,12 @@ def _merge(
 @triton.jit
 def _fill(Out: tl.tensor, Lse: tl.tensor, begin: tl.tensor, end: tl.tensor, S: tl.constexpr) -> None:
     """All programs together set rows `begin` to `end` of `[T * Hq]` to the empty state."""
+    VALUES: tl.constexpr = S.v
     for start in range(begin + tl.program_id(0) * _FILL_ROWS, end, tl.num_programs(0) * _FILL_ROWS):
         index = start + tl.arange(0, _FILL_ROWS)
-        where = Out + index.to(tl.int64)[:, None] * S.v.width + tl.arange(0, S.v.block_width)[None, :]
-        tl.store(where, tl.full([_FILL_ROWS, S.v.block_width], 0, Out.dtype.element_ty), mask=in_head(index < end, S.v))
+        where = Out + index.to(tl.int64)[:, None] * VALUES.width + tl.arange(0, VALUES.block_width)[None, :]
+        tl.store(
+            where, tl.full([_FILL_ROWS, VALUES.block_width], 0, Out.dtype.element_ty), mask=in_head(index < end, VALUES)
+        )
         if Lse is not None:
             tl.store(Lse + index, tl.full([_FILL_ROWS], float("-inf"), tl.float32), mask=index < end)

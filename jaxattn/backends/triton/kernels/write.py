@@ -26,6 +26,8 @@ def write_kernel(
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
     """A program takes `BLOCK_ROWS` rows of `NewK` and `NewV`, seen as `[T * Hkv, D]`."""
+    KEYS: tl.constexpr = S.k  # Triton 3.6 passes a field of a constant on only if it is named so
+    VALUES: tl.constexpr = S.v
     wait_for_inputs(S)
     layer, first_page, num_pages = locate_layer(Layer, num_layers, num_pages, layer_pages)
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
@@ -33,15 +35,15 @@ def write_kernel(
     slot = tl.load(Slots + token, mask=token < num_tokens, other=-1)
     in_pool = (slot >= 0) & (slot // S.page_size < num_pages)
 
-    k_mask, v_mask = in_head(in_pool, S.k), in_head(in_pool, S.v)
-    k_source, k_target = _offsets(rows, slot, head, first_page, S.page_size, S.k)
-    v_source, v_target = _offsets(rows, slot, head, first_page, S.page_size, S.v)
+    k_mask, v_mask = in_head(in_pool, KEYS), in_head(in_pool, VALUES)
+    k_source, k_target = _offsets(rows, slot, head, first_page, S.page_size, KEYS)
+    v_source, v_target = _offsets(rows, slot, head, first_page, S.page_size, VALUES)
     k, v = tl.load(NewK + k_source, mask=k_mask), tl.load(NewV + v_source, mask=v_mask)
-    _store(K + k_target, k, KScale + layer * S.k.scale_stride, k_mask, S)
+    _store(K + k_target, k, KScale + layer * KEYS.scale_stride, k_mask, S)
     if V is None:
-        _store(K + v_pages * S.v.page_elements + v_target, v, VScale + layer * S.v.scale_stride, v_mask, S)
+        _store(K + v_pages * VALUES.page_elements + v_target, v, VScale + layer * VALUES.scale_stride, v_mask, S)
     else:
-        _store(V + v_target, v, VScale + layer * S.v.scale_stride, v_mask, S)
+        _store(V + v_target, v, VScale + layer * VALUES.scale_stride, v_mask, S)
 
 
 @triton.jit
