@@ -4,8 +4,8 @@ import pytest
 
 import jaxattn as ja
 from benchmarks.workloads import CASCADE
-from jaxattn.backends.interpret.traffic import count_traffic
 from tests.cases import Case, assert_close, small
+from tests.traffic import count_traffic
 from tests.trees import path_by_path, random_trees
 
 

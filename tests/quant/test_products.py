@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from jaxattn import quant
-from jaxattn.backends.interpret.traffic import count_traffic
 from jaxattn.backends.target import Gpu
 from jaxattn.quant import fp4_products, fp8_products, launches
 from tests.quant import formats
 from tests.quant.formats import BF16, E4M3, E5M2, assert_product, decode, f64, normal
+from tests.traffic import count_traffic
 
 F16, F32 = np.float16, np.float32
 

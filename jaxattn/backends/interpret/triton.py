@@ -1,7 +1,7 @@
 """Run a launch on a CPU, inside `jax.jit`, from the kernel's own source. This file adapts to Triton's interpreter.
 
 That interpreter expects Torch tensors, trusts every address, and in some versions does integer arithmetic on the bits
-of bfloat16 and fp8 values. The hooks here give it XLA's buffers, check and count every access, and round as a GPU does.
+of bfloat16 and fp8 values. The hooks here give it XLA's buffers, check every access, and round as a GPU does.
 """
 
 import contextlib
@@ -20,7 +20,6 @@ from jax.experimental.buffer_callback import buffer_callback
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from jaxattn.backends.interpret import traffic
 from jaxattn.backends.triton.kernels import common
 from jaxattn.backends.triton.launch import TRITON_LOCK, Launch, type_name
 
@@ -85,7 +84,6 @@ class _Memory:
         if index.size and not 0 <= index.min() <= index.max() < values.size:
             stray = index.min() if index.min() < 0 else index.max()
             raise IndexError(f"program {_builder.grid_idx} {access}s {name}[{stray}], but its size is {values.size}")
-        traffic.record(access, name, index.size * values.itemsize)
         return name, values, index, mask
 
     def load(self, pointers: Any, mask: Any, other: Any, *_: Any) -> Any:

@@ -12,10 +12,10 @@ import triton.language as tl
 import jaxattn as ja
 from benchmarks.workloads import with_wide_table
 from jaxattn.backends.interpret import triton as interpreter
-from jaxattn.backends.interpret.traffic import count_traffic
 from jaxattn.backends.triton.launch import Launch
 from jaxattn.offline.workloads import Workload
 from tests.cases import BF16, bits
+from tests.traffic import count_traffic
 
 
 @triton.jit

@@ -7,10 +7,10 @@ import pytest
 
 import jaxattn as ja
 from benchmarks.workloads import flops, with_wide_table
-from jaxattn.backends.interpret.traffic import count_traffic
 from jaxattn.backends.target import Gpu
 from jaxattn.offline.workloads import Workload
 from tests.cases import BF16, E5M2, F32, Case
+from tests.traffic import count_traffic
 
 pytestmark = pytest.mark.mosaic
 

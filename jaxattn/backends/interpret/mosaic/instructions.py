@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxattn.backends.interpret import traffic
 from jaxattn.backends.interpret.mosaic.memory import Accumulator, Global, View, indices
 from jaxattn.backends.interpret.mosaic.ordering import Barrier, KernelFault, Thread
 from jaxattn.backends.mosaic.kernels import indexed
@@ -78,10 +77,13 @@ def _wgmma(thread: Thread, accumulator: Accumulator, a: Any, b: Any, *leaves: An
             view = factor.select(transforms)
             view.access(thread, "a wgmma", writes=False, event=event)
             factor = view.values
-        factors.append(factor.astype(np.float32))
-    accumulator.values, accumulator.product = accumulator.values + factors[0] @ factors[1], event
+        factors.append(factor)
+    accumulator.values, accumulator.product = accumulator.values + _multiply(*factors), event
     thread.products.append(event)
-    traffic.record("multiply", "wgmma", 2 * accumulator.values.size * len(factors[1]))
+
+
+def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a.astype(np.float32) @ b.astype(np.float32)
 
 
 def _read_accumulator(thread: Thread, accumulator: Accumulator, *, wait_n: int | None) -> np.ndarray:

@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 from jax.experimental import pallas as pl
 
-from jaxattn.backends.interpret import traffic
 from jaxattn.backends.interpret.mosaic.ordering import KernelFault, Thread
 
 type _Index = int | range
@@ -48,14 +47,12 @@ class Global:
     def read(self, where: Any) -> np.ndarray:
         if self.written is not None:
             raise KernelFault(f"a read of the result {self.name}, which other blocks may be writing")
-        traffic.record("load", self.name, (values := self.values[where]).nbytes)
-        return values
+        return self.values[where]
 
     def write(self, where: Any, values: np.ndarray) -> None:
         if self.written is None or self.written[where].any():
             raise KernelFault(f"a write to {self.name}, which is an operand or has been written there already")
         self.values[where], self.written[where] = values, True
-        traffic.record("store", self.name, values.nbytes)
 
 
 def _compose(outer: range, inner: _Index) -> _Index:

@@ -1,0 +1,44 @@
+"""Counts of what the interpreted kernels ask of a GPU."""
+
+import collections
+import contextlib
+from unittest import mock
+
+from jaxattn.backends.interpret import triton
+from jaxattn.backends.interpret.mosaic import instructions
+from jaxattn.backends.interpret.mosaic.memory import Global
+
+
+@contextlib.contextmanager
+def count_traffic():
+    """Totals for the kernels that finish inside the block.
+
+    Bytes are listed by `("load" | "store", argument name)`, and the Mosaic kernels' flops as `("multiply", "wgmma")`.
+    """
+    traffic = collections.Counter()
+    resolve, read, write, multiply = triton._Memory._resolve, Global.read, Global.write, instructions._multiply
+
+    def counted_resolve(memory, access, pointers, mask):
+        name, values, index, mask = resolve(memory, access, pointers, mask)
+        traffic[access, name] += index.size * values.itemsize
+        return name, values, index, mask
+
+    def counted_read(buffer, where):
+        values = read(buffer, where)
+        traffic["load", buffer.name] += values.nbytes
+        return values
+
+    def counted_write(buffer, where, values):
+        write(buffer, where, values)
+        traffic["store", buffer.name] += values.nbytes
+
+    def counted_multiply(a, b):
+        traffic["multiply", "wgmma"] += 2 * a.size * b.shape[1]
+        return multiply(a, b)
+
+    with (
+        mock.patch.object(triton._Memory, "_resolve", counted_resolve),
+        mock.patch.multiple(Global, read=counted_read, write=counted_write),
+        mock.patch.object(instructions, "_multiply", counted_multiply),
+    ):
+        yield traffic
