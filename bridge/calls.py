@@ -59,7 +59,7 @@ def paged_attention(
     storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer)
     read = arguments.read_options(q, options)
     batch = arguments.batch(query_start_loc, seq_lens, block_table)
-    out, lse = operators.paged_attention(q, *batch, _backend(backend), *storage, *operators.in_schema_order(read))
+    out, lse = operators.paged_attention(q, *batch, _backend(backend), *storage, *operators.PAGED_SCHEMA.pack(read))
     return _result(out, lse, read["return_lse"])
 
 
@@ -96,7 +96,7 @@ def varlen_attention(
     key_starts = arguments.indices("key_start_loc", key_start_loc, "B + 1")
     scales = arguments.floats("k_scale", k_scale), arguments.floats("v_scale", v_scale)
     read = arguments.read_options(q, options, VARLEN_OPTIONS)
-    flat = operators.in_schema_order(read, VARLEN_OPTIONS)
+    flat = operators.VARLEN_SCHEMA.pack(read)
     out, lse = operators.varlen_attention(q, k, v, starts, key_starts, *scales, _backend(backend), *flat)
     return _result(out, lse, read["return_lse"])
 

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,23 +11,14 @@ from torch import Tensor
 
 from jaxattn import attention
 from jaxattn.bridge import dlpack, streams, views
+from jaxattn.bridge.schema import OptionSchema
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
-from jaxattn.core.options import BY_NAME, OPTIONS, VARLEN_OPTIONS, Given, Option
-from jaxattn.core.rules import INT32_MAX
+from jaxattn.core.options import BY_NAME, OPTIONS, VARLEN_OPTIONS, Given
 from jaxattn.torch_common import dtypes, pages, values
 from jaxattn.torch_common.arguments import Storage
 
-_SCHEMA_TYPES = {
-    "flag": "bool",
-    "count": "int?",
-    "window": "int[]?",
-    "cap": "float?",
-    "dtype": "ScalarType",
-    "floats": "Tensor?",
-    "indices": "Tensor?",
-    "booleans": "Tensor?",
-}
+PAGED_SCHEMA, VARLEN_SCHEMA = OptionSchema(OPTIONS), OptionSchema(VARLEN_OPTIONS)
 _STORAGE = (
     "Tensor{} first, Tensor{}? second, ScalarType dtype, str layout, int? kv_axis, Tensor k_scale, Tensor v_scale, "
     "Tensor? layer"
@@ -36,47 +27,31 @@ _BATCH = "Tensor query_start_loc, Tensor seq_lens, Tensor block_table"
 _LIBRARY = torch.library.Library("jaxattn", "FRAGMENT")
 
 
-def in_schema_order(options: Given, table: Sequence[Option] = OPTIONS) -> list[Any]:
-    """An operator's last arguments, one for each option in the table."""
-    return [_for_schema(option, options[option.name]) for option in table]
-
-
-def _for_schema(option: Option, value: Any) -> Any:
-    if option.kind == "window" and value is not None:
-        return [INT32_MAX if distance is None else distance for distance in value]  # which also means no bound
-    return value
-
-
-def _by_name(arguments: Sequence[Any], table: Sequence[Option]) -> dict[str, Any]:
-    """The options with which an operator's arguments end."""
-    return {option.name: value for option, value in zip(table, arguments[-len(table) :], strict=True)}
-
-
-def _outputs(table: Sequence[Option], q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    options = _by_name(rest, table)
-    lse_shape = q.shape[:2] if options["return_lse"] else (0,)
-    return q.new_empty(q.shape, dtype=options["out_dtype"]), q.new_empty(lse_shape, dtype=torch.float32)
-
-
-def _attention_operator(arguments: str, table: Sequence[Option]) -> Callable[[Callable[..., Any]], Any]:
+def _attention_operator(arguments: str, schema: OptionSchema) -> Callable[[Callable[..., Any]], Any]:
     """Like `torch.library.custom_op`, without its layers of Python, which a decode call would notice."""
-    options = ", ".join(f"{_SCHEMA_TYPES[option.kind]} {option.name}" for option in table)
+    first_option = len(arguments.split(","))
+
+    def outputs(*given: Any) -> tuple[Tensor, Tensor]:
+        q, options = given[0], schema.unpack(given[first_option:])
+        lse_shape = q.shape[:2] if options["return_lse"] else (0,)
+        return q.new_empty(q.shape, dtype=options["out_dtype"]), q.new_empty(lse_shape, dtype=torch.float32)
 
     def register(fn: Callable[..., Any]) -> Any:
         # JAX launches on its own stream, which a CUDA graph's capture would miss.
         tags = torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
-        name = _LIBRARY.define(f"{fn.__name__}({arguments}, {options}) -> (Tensor, Tensor)", tags=tags)
+        name = _LIBRARY.define(f"{fn.__name__}({arguments}, {schema.declaration()}) -> (Tensor, Tensor)", tags=tags)
         _LIBRARY.impl(name, fn, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"jaxattn::{name}", functools.partial(_outputs, table), lib=_LIBRARY)
+        torch.library.register_fake(f"jaxattn::{name}", outputs, lib=_LIBRARY)
         return getattr(torch.ops.jaxattn, name).default
 
     return register
 
 
-@_attention_operator(f"Tensor q, {_BATCH}, str backend, {_STORAGE.format('', '')}", OPTIONS)
+@_attention_operator(f"Tensor q, {_BATCH}, str backend, {_STORAGE.format('', '')}", PAGED_SCHEMA)
 def paged_attention(q: Tensor, starts: Tensor, lens: Tensor, table: Tensor, backend: str, *rest: Any) -> Any:
     streams.refuse_capture(q, starts, lens, table, *rest)
-    storage = Storage(*rest[: len(Storage._fields)])
+    first_option = len(Storage._fields)
+    storage, given = Storage(*rest[:first_option]), PAGED_SCHEMA.unpack(rest[first_option:])
     data, pool = views.as_stored(storage)
     pages.check_device(storage.first.device, q=q)
     pages.check_layer(storage.layer, pool)
@@ -89,14 +64,14 @@ def paged_attention(q: Tensor, starts: Tensor, lens: Tensor, table: Tensor, back
         pool.kv_axis,
         pool.dtype,
     )
-    options = values.checked_options(_by_name(rest, OPTIONS), q, num_requests=len(lens), kv_heads=pool.num_kv_heads)
+    options = values.checked_options(given, q, num_requests=len(lens), kv_heads=pool.num_kv_heads)
     return _attend(_paged, backend, options, q, cache, batch, storage.layer)
 
 
 @_attention_operator(
     "Tensor q, Tensor k, Tensor v, Tensor query_start_loc, Tensor key_start_loc, Tensor k_scale, Tensor v_scale, "
     "str backend",
-    VARLEN_OPTIONS,
+    VARLEN_SCHEMA,
 )
 def varlen_attention(
     q: Tensor,
@@ -110,7 +85,7 @@ def varlen_attention(
     *rest: Any,
 ) -> Any:
     streams.refuse_capture(q, k, v, starts, key_starts, k_scale, v_scale, *rest)
-    given = _by_name(rest, VARLEN_OPTIONS)
+    given = VARLEN_SCHEMA.unpack(rest)
     options = values.checked_options(given, q, num_requests=len(starts) - 1, kv_heads=k.shape[1])
     pages.check_device(k.device, q=q, v=v)
     offsets = values.int32("query_start_loc", starts), values.int32("key_start_loc", key_starts)
@@ -150,7 +125,7 @@ def _attend(fn: Callable[..., Any], backend: str, options: Given, q: Tensor, *ar
         elif option.kind == "dtype":
             static[name] = dtypes.numpy_dtype(value)
         else:
-            static[name] = tuple(value) if option.kind == "window" else value
+            static[name] = value
     environment = os.environ.get("JAXATTN_BACKEND"), os.environ.get("JAXATTN_CHECK")
     jitted = _jitted(fn, environment, backend=backend, **static)
     no_lse = q.new_empty(0, dtype=torch.float32)

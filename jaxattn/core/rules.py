@@ -28,10 +28,11 @@ def flag(name: str, value: Any) -> bool:
 
 def count(name: str, value: Any, *, minimum: int) -> int:
     try:
-        number = None if isinstance(value, bool) else operator.index(value)
+        # `operator.index` would make `torch.compile` compile again for each value.
+        number = int(value) if isinstance(value, int) else operator.index(value)
     except TypeError:
         number = None
-    if number is None:
+    if number is None or isinstance(value, bool):
         raise TypeError(f"{name} must be an int, got {value!r}")
     if number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {number}")

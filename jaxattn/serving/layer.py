@@ -69,6 +69,8 @@ class Attention:
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
             raise ValueError(f"kind must be one of {', '.join(get_args(Kind))}; got {self.kind!r}")
+        if self.window is not None:  # a static field must be hashable
+            object.__setattr__(self, "window", rules.window("window", self.window))
         if self.window_pool and (self.kind != "decoder" or self.sliding_window is None):
             raise ValueError("window_pool is for decoder layers with a sliding_window")
 

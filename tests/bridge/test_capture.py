@@ -13,9 +13,7 @@ import torch
 
 import jaxattn as ja
 from jaxattn import bridge
-from jaxattn.bridge import operators, streams
-from jaxattn.core.options import OPTIONS, VARLEN_OPTIONS
-from jaxattn.torch_common import arguments
+from jaxattn.bridge import streams
 from tests.bridge.capture import refused_first
 
 pytestmark = pytest.mark.floor
@@ -40,10 +38,7 @@ def storage(g):
     return g.kv, None, g.kv.dtype, "NHD", 1, g.one, g.one, None
 
 
-def defaults(g, table):
-    return operators.in_schema_order(arguments.read_options(g.x, {}), table)
-
-
+OPTIONS = (None, None, None, None, None, 0, None, torch.float32, False, False)
 CALLS = {
     "to_jax": lambda g: bridge.to_jax(g.x),
     "to_torch": lambda g: bridge.to_torch(g.jax_batch[0]),
@@ -52,11 +47,9 @@ CALLS = {
     "paged_attention": lambda g: bridge.paged_attention(g.x, g.kv, *g.jax_batch),
     "varlen_attention": lambda g: bridge.varlen_attention(g.x, g.x, g.x, g.jax_batch[0], g.jax_batch[0]),
     "write_kv": lambda g: bridge.write_kv(g.kv, g.x, g.x, g.jax_batch[1]),
-    "paged operator": lambda g: torch.ops.jaxattn.paged_attention(
-        g.x, *g.batch, "auto", *storage(g), *defaults(g, OPTIONS)
-    ),
+    "paged operator": lambda g: torch.ops.jaxattn.paged_attention(g.x, *g.batch, "auto", *storage(g), *OPTIONS),
     "varlen operator": lambda g: torch.ops.jaxattn.varlen_attention(
-        g.x, g.x, g.x, g.batch[0], g.batch[0], g.one, g.one, "auto", *defaults(g, VARLEN_OPTIONS)
+        g.x, g.x, g.x, g.batch[0], g.batch[0], g.one, g.one, "auto", *OPTIONS
     ),
     "write operator": lambda g: torch.ops.jaxattn.write_kv(g.x, g.x, g.batch[1], *storage(g)),
     "quant": lambda g: bridge.quant.nvfp4_quantize(g.matrix, g.one),

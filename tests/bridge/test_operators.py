@@ -107,6 +107,30 @@ def test_one_compilation_serves_changing_lengths_and_scales(device, compilations
 
 
 @pytest.mark.floor
+def test_one_compilation_serves_every_layer_given_as_an_int():
+    def step(kv, new, layer):
+        bridge.write_kv(kv, new, new, [0], layer=layer)
+        return bridge.paged_attention(torch.zeros(1, 2, 16), kv, [0, 1], [1], [[0]], layer=layer)
+
+    torch.compiler.reset()
+    counter, kv = CompileCounterWithBackend("eager"), torch.zeros(12, 1, 2, 4, 2, 16)
+    compiled = torch.compile(step, fullgraph=True, backend=counter)
+    for layer in range(len(kv)):
+        assert (compiled(kv, torch.full((1, 2, 16), layer + 1.0), layer) == layer + 1).all()
+    assert counter.frame_count <= 2  # the first call takes it for a constant
+
+
+def test_the_operators_still_take_the_arguments_that_exported_programs_hold():
+    q, kv, *batch = inputs()
+    storage = kv, None, torch.float32, "NHD", 1, torch.ones(()), torch.ones(()), None
+    released = {"scale": None, "q_scale": None, "alibi_slopes": None, "sinks": None, "left": 3, "right": 0}
+    released |= {"soft_cap": 2.0, "out_dtype": torch.float32, "return_lse": True, "batch_invariant": False}
+    operator = torch.ops.jaxattn.paged_attention
+    verify(CASE, operator(q, *batch, "auto", *storage, **released), sliding_window=4, soft_cap=2.0)
+    verify(CASE, operator(q, *batch, "auto", *storage, *released.values()), sliding_window=4, soft_cap=2.0)
+
+
+@pytest.mark.floor
 def test_compiling_views_and_varlen():
     def both(q, kv, k, v, starts, lens, table):
         bridge.write_kv(kv.transpose(2, 3).unbind(1), k[:1], v[:1], [0], layout="HND")

@@ -101,5 +101,8 @@ def test_importing_needs_neither_triton_nor_torch():
 
 def test_a_gpu_that_triton_cannot_serve_gets_a_warning():
     turing = target.Target("gpu", "Tesla T4", target.Gpu(75, 40))
-    with mock.patch.object(target, "current_target", return_value=turing), pytest.warns(match="dequantising a weight"):
+    with (
+        mock.patch("jaxattn.quant.routes.current_target", return_value=turing),
+        pytest.warns(match="dequantising a weight"),
+    ):
         jax.eval_shape(lambda: q.fp8_blockscale_gemm(INPUT, WEIGHT, None, ONES))

@@ -10,11 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.backends.mosaic import tiles
-from jaxattn.backends.mosaic.kernels.attention import attention
-from jaxattn.backends.mosaic.kernels.spec import MosaicSpec, Operands, Results
 from jaxattn.backends.mosaic.tiles import MosaicTile
 from jaxattn.backends.planning import jobs as plans
-from jaxattn.backends.planning.schedule import Job, Plan, Schedule
+from jaxattn.backends.planning.schedule import Job, Plan
 from jaxattn.backends.problem import Pages, Problem, Result
 from jaxattn.backends.target import Gpu, Target
 from jaxattn.backends.triton.backend import Partials, TritonBackend
@@ -82,6 +80,11 @@ class MosaicBackend:
     @per_device
     @numpy_rules
     def attend(self, plan: Plan, problem: Problem) -> Result:
+        # Mosaic GPU is experimental, and a call that is only offered to this backend must not depend on it.
+        from jaxattn.backends.mosaic import arguments
+        from jaxattn.backends.mosaic.kernels.attention import attention
+        from jaxattn.backends.mosaic.kernels.spec import Results
+
         tokens, heads, width = problem.out_shape
         options = problem.options
         # The first launch allocates these two, and the later ones fill in their own rows.
@@ -96,8 +99,8 @@ class MosaicBackend:
                 partial=jax.ShapeDtypeStruct((max_partials, tile.rows, width), jnp.float32),
                 partial_lse=jax.ShapeDtypeStruct((max_partials, tile.rows), jnp.float32),
             )
-            kernel = functools.partial(attention, _spec(problem, tile), job.workers)
-            results = self._run(kernel, _operands(problem, schedule), results)
+            kernel = functools.partial(attention, arguments.spec(problem, tile), job.workers)
+            results = self._run(kernel, arguments.operands(problem, schedule), results)
             out, lse = results.out, results.lse
             launches.append(
                 Partials(
@@ -120,53 +123,3 @@ class MosaicBackend:
     @property
     def _triton(self) -> TritonBackend:
         return TritonBackend(self.gpu)
-
-
-def _spec(problem: Problem, tile: MosaicTile) -> MosaicSpec:
-    return MosaicSpec(
-        tile=tile,
-        pool=problem.pages.pool,
-        paged=problem.block_table is not None,
-        group=problem.group,
-        q_dtype=problem.dot_dtype,
-        out_dtype=problem.options.out_dtype,
-        mask=problem.mask.without_arrays(),
-        soft_cap=problem.options.soft_cap,
-    )
-
-
-def _operands(problem: Problem, schedule: Schedule) -> Operands:
-    pages, pool, options = problem.pages, problem.pages.pool, problem.options
-    grouped = len(problem.q), pool.num_kv_heads, problem.group, pool.k.width
-    return Operands(
-        worker_starts=schedule.worker_starts,
-        pieces=schedule.pieces,
-        q=problem.q.astype(problem.dot_dtype).reshape(grouped),
-        k=_for_tma(problem, pages.k_array),
-        v=_for_tma(problem, pages.v_array) if isinstance(pages.data, tuple) else None,
-        table=problem.block_table,
-        key_starts=problem.lengths.key_start_loc,
-        layer=_flat(pages.layer),
-        scale=_flat(options.scale),
-        q_scale=_flat(options.q_scale),
-        k_scale=_flat(pages.k_scale),
-        v_scale=_flat(pages.v_scale),
-        slopes=_flat(options.alibi_slopes),
-        sinks=_flat(options.sinks),
-        tree=_flat(problem.mask.tree),
-    )
-
-
-def _for_tma(problem: Problem, array: jax.Array) -> jax.Array:
-    """The array of K or V, in the shape in which the producer indexes it."""
-    pool = problem.pages.pool
-    if problem.block_table is None:
-        return array[:, 0]  # unpaged keys come as pages of one token
-    if pool.num_pages == 1:
-        # Mosaic ignores the index of an axis of size 1, so the producer would have no way to aim outside this pool.
-        return jnp.repeat(array, 2, pool.axes.index("page"))
-    return array
-
-
-def _flat(x: jax.Array | None) -> jax.Array | None:
-    return None if x is None else x.reshape(-1)
