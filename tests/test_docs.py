@@ -107,6 +107,7 @@ print(json.dumps([events.count("cache_misses"), events.count("cache_hits"), out.
 """
 
 
+@pytest.mark.long
 def test_a_second_process_finds_the_step_in_the_persistent_compilation_cache(tmp_path):
     settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     script = README_STEP_WITH_CACHE_EVENTS.format(example=python_blocks(ROOT / "README.md")[0])

@@ -203,6 +203,7 @@ def test_every_path_refuses_the_same(options, error, message, path):
         PATHS[path](PLAIN, options)
 
 
+@pytest.mark.long
 @pytest.mark.floor
 @pytest.mark.parametrize(("name", "sample"), [each for each in EACH_SAMPLE if each.id.endswith("-0")])
 def test_the_operator_takes_each_option_under_torch_compile(name, sample):

@@ -89,6 +89,7 @@ def random_calls(draw, mosaic):
     return case, draw(st.fixed_dictionaries({}, optional=optional)), draw(st.sampled_from([Case.paged, Case.varlen]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("part", range(3))
 def test_random_shapes_and_options(backend, part):
     @seed(part)
@@ -101,6 +102,7 @@ def test_random_shapes_and_options(backend, part):
     check()
 
 
+@pytest.mark.long
 @settings(max_examples=25)
 @given(lengths=st.lists(st.tuples(st.integers(0, 30), st.integers(0, 900)), min_size=4, max_size=4))
 def test_random_lengths_in_one_shape(backend, lengths):
@@ -352,6 +354,7 @@ def test_batch_invariant_bits_do_not_depend_on_neighbours(backend, request_):
     assert others == [alone, alone]
 
 
+@pytest.mark.long
 def test_one_compilation_serves_every_batch_of_a_shape(backend, compilations):
     @jax.jit
     def step(q, k, cache, batch, scale):
@@ -398,6 +401,7 @@ def test_a_layer_that_does_not_exist_is_neither_read_nor_written(backend):
         np.testing.assert_array_equal(out, 0)
 
 
+@pytest.mark.long
 @pytest.mark.xdist_group("memory")
 @pytest.mark.parametrize("kv_dtype", [E4M3, BF16], ids=str)
 def test_offsets_past_32_bits(backend, kv_dtype):

@@ -21,6 +21,7 @@ def greedy(theirs, prompt, count):
     return theirs.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count)[0].tolist()
 
 
+@pytest.mark.long
 def test_a_soak_of_arrivals_forks_and_cancellations(tmp_path, compilations):
     theirs = save_tiny(tmp_path, eos_token_id=9)
     engine = Engine(load(tmp_path).scanned(), dataclasses.replace(SMALL, num_host_pages=9, speculate=2))

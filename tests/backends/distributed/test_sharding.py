@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import os
 import re
 import socket
@@ -69,7 +68,8 @@ def spread(x, rows):
 @pytest.mark.parametrize(
     ("kernels", "scheme"),
     [
-        *itertools.product(["xla", "triton-interpret"], SCHEMES),
+        *(("xla", scheme) for scheme in SCHEMES),
+        *(pytest.param("triton-interpret", scheme, marks=pytest.mark.long) for scheme in SCHEMES),
         pytest.param("mosaic-interpret", "all three", marks=pytest.mark.mosaic),
     ],
 )
@@ -224,6 +224,7 @@ print(np.abs(np.asarray(step(cache).addressable_data(0)) - reference.attention(q
 """
 
 
+@pytest.mark.long
 def test_two_processes_share_one_context():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -104,6 +104,7 @@ def test_costs_do_not_overflow_at_the_longest_contexts(name):
 @pytest.mark.floor
 @pytest.mark.on_gpu
 @pytest.mark.parametrize("narrow", ["narrow", "invariant"])
+@pytest.mark.long
 def test_one_launch_schedules_both_tiles_for_8192_requests(narrow):
     rng = np.random.default_rng(0)
     query_lens = np.where(rng.random(8192) < 0.01, rng.integers(0, 300, 8192), 1)
@@ -142,7 +143,9 @@ WORKLOADS = GPU_WORKLOADS | {
 }
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in GPU_WORKLOADS else pytest.mark.long) for name in WORKLOADS]
+)
 @pytest.mark.parametrize("kernels", ["triton", "mosaic"])
 def test_no_sm_of_an_h100_has_a_tenth_more_than_the_mean(name, kernels):
     workload = WORKLOADS[name]
