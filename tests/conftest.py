@@ -1,3 +1,5 @@
+import ctypes
+import gc
 import os
 from unittest import mock
 
@@ -48,6 +50,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in beyond]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # what the imports made is never garbage, and would make each full collection slow
+
+
 def is_beyond_limits(item):
     marker = item.get_closest_marker("within_limits")
     if marker is None:
@@ -94,6 +100,8 @@ def _free_compiled_programs():
     import jax
 
     jax.clear_caches()
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the process would keep its largest size
 
 
 @pytest.fixture

@@ -67,6 +67,7 @@ def test_the_readme_example_computes_attention():
     assert_close(names["out"][:23], np.concatenate(want), 1e-2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("page", pages_with_examples())
 def test_manual(page):
     assert run_examples(DOCS / page).keys() - {"__builtins__"}
@@ -122,6 +123,7 @@ def test_a_second_process_finds_the_step_in_the_persistent_compilation_cache(tmp
     assert out == first_out
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("module", modules_with_examples())
 def test_docstrings(module):
     failed, attempted = doctest.testmod(importlib.import_module(module))

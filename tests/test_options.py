@@ -57,7 +57,7 @@ SAMPLES = {
     "batch_invariant": [Sample(True)],
 }
 EACH_SAMPLE = [
-    pytest.param(name, sample, id=f"{name}-{index}")
+    pytest.param(name, sample, id=f"{name}-{index}", marks=pytest.mark.long if index else ())
     for name, samples in SAMPLES.items()
     for index, sample in enumerate(samples)
 ]

@@ -131,6 +131,7 @@ def test_any_scale(backend, scale):
     Case(MIXED, dtype=finest(backend), **small(backend)).check(backend, scale=scale)
 
 
+@pytest.mark.long
 @pytest.mark.within_limits("dtype", "kv_dtype")
 @pytest.mark.parametrize(
     ("dtype", "kv_dtype"),
@@ -170,6 +171,7 @@ def test_stacked_layers_in_each_layout(backend, layout, kv_axis):
     Case([(1, 150), (3, 19)], layout=layout, kv_axis=kv_axis, num_layers=3, layer=1, **small(backend)).check(backend)
 
 
+@pytest.mark.long
 @pytest.mark.within_limits("page")
 @pytest.mark.parametrize("page", [1, 5, 8, 40, 48, 131, 136, 512])
 def test_page_size(backend, page):
@@ -298,6 +300,7 @@ def test_the_empty_state_is_the_identity_of_merging(backend):
     assert bits(ja.merge_states(*empty, *empty)) == bits(empty)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("heads", "kv_heads"), [(28, 4), (40, 8), (24, 4), (71, 1), (3, 3)])
 def test_group_size(backend, heads, kv_heads):
     Case([(1, 140), (3, 30), (19, 50)], heads=heads, kv_heads=kv_heads, dim=least_dim(backend, 16)).check(backend)
@@ -307,6 +310,7 @@ def test_a_prefill_in_a_batch_shaped_like_decode(backend):
     Case([(1, 30), (19, 200), *[(0, 0)] * 20], **small(backend)).check(backend)
 
 
+@pytest.mark.long
 @pytest.mark.within_limits("dim")
 @pytest.mark.parametrize("dim", [64, 72, 80, 96, 112, 128, 192, 256])
 def test_head_size_beside_a_head_of_nan(backend, dim):
@@ -334,6 +338,7 @@ def test_lse_is_a_natural_logarithm(backend):
     np.testing.assert_allclose(case.paged(backend)[1], 2.0794415, rtol=1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("request_", [(1, 253), (253, 253), (2, 1700)], ids=str)
 def test_batch_invariant_bits_do_not_depend_on_neighbours(backend, request_):
     def run(neighbours, **sizes):

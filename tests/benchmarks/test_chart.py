@@ -66,6 +66,7 @@ def test_results_without_timings_are_an_error(tmp_path, capsys):
     assert "--group flashinfer" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_no_stage_of_the_gpu_check_imports_matplotlib_or_transformers():
     modules = sorted({f"benchmarks.{task.function.split('.')[0]}" for task in TASKS})
     hide = "import sys; sys.modules.update(matplotlib=None, transformers=None)"

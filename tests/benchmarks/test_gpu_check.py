@@ -103,6 +103,7 @@ def test_a_stage_goes_on_after_an_error_and_saves_it(tmp_path):
     assert run.failures == ["over 0"] and "ZeroDivisionError" in first["error"] and second["quotient"] == 1
 
 
+@pytest.mark.long
 def test_a_killed_pytest_leaves_its_tracebacks_and_counts(tmp_path, monkeypatch):
     (tmp_path / "test_some.py").write_text("""
 import os, signal
@@ -123,6 +124,7 @@ gpu_tests.run_tests(gpu_run.Run(out, gpu_plan.TASKS[3]), [str(out), "-c", "/dev/
     assert (total["tests"], total["failures"], total["unfinished"]) == (3, 1, ["test_some.py::test_hangs"])
 
 
+@pytest.mark.long
 def test_a_checkout_that_is_not_installed_has_the_torch_packages():
     """`-S` keeps Python from reading the file by which an editable install finds them."""
     names = ["jaxattn.bridge", "jaxattn.torch_backend", "jaxattn.torch_common"]

@@ -32,6 +32,7 @@ def assert_same_logits(got, want, mask):
     torch.testing.assert_close(got, want, rtol=0, atol=2e-5 * want.abs().max().item())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model_type", MODELS)
 def test_logits_match_eager_attention(model_type):
     want = tiny(model_type, "eager")(TOKENS, attention_mask=LEFT_PADDED).logits
@@ -50,6 +51,7 @@ def test_without_a_paged_cache_and_with_padding_on_the_right():
     assert torch.equal(model.generate(TOKENS, **settings), eager.generate(TOKENS, **settings))
 
 
+@pytest.mark.long
 def test_generating_from_right_padding_and_under_autocast():
     eager, model = (tiny("mistral", name, sliding_window=None) for name in ("eager", "jaxattn"))
     settings = {"attention_mask": LEFT_PADDED.flip(1), "max_new_tokens": 3, "do_sample": False}

@@ -82,6 +82,7 @@ def test_opcheck():
         assert set(torch.library.opcheck(operator, tuple(fresh)).values()) == {"SUCCESS"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("device", DEVICES)
 def test_one_compilation_serves_changing_lengths_and_scales(device, compilations):
     torch.compiler.reset()

@@ -41,6 +41,7 @@ def first(shared):
         return kv.flatten()[0].item()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("layout", "dtype"), list(zip(LAYOUTS, (BF16, E4M3, F32, E5M2, F16, E4M3), strict=True)), ids=str

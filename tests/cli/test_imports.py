@@ -20,6 +20,7 @@ def run_without(package, *arguments):
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.long
 def test_generate_needs_no_torch_and_does_not_mention_it(tmp_path):
     save_tiny(tmp_path, vocab_size=49152, hidden_size=16)
     for file in "tokenizer.json", "tokenizer_config.json":
@@ -31,12 +32,14 @@ def test_generate_needs_no_torch_and_does_not_mention_it(tmp_path):
     assert "PyTorch" not in done.stderr and "[transformers]" not in done.stderr
 
 
+@pytest.mark.long
 def test_generate_without_transformers_names_the_extra():
     done = run_without("transformers", "generate", "Hi")
     assert done.returncode == 1
     assert done.stderr == 'jaxattn: error: transformers is missing; install jaxattn with its "models" extra\n'
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("module", ["jaxattn.cli", "jaxattn.tuning.command", "jaxattn.engine.engine"])
 def test_the_rest_does_not_import_transformers(module):
     code = f"import sys, {module}; sys.exit('transformers' in sys.modules)"

@@ -59,6 +59,7 @@ def test_a_soak_of_arrivals_forks_and_cancellations(tmp_path, compilations):
     assert {request.ended for request in requests} == {"stop", "length", "cancelled"}
 
 
+@pytest.mark.long
 def test_samples_are_the_same_with_a_draft_model_and_in_a_pool_that_holds_only_a_window(tmp_path):
     save_tiny(tmp_path, "mistral", sliding_window=7)
     model = load(tmp_path).scanned()
@@ -77,6 +78,7 @@ def test_samples_are_the_same_with_a_draft_model_and_in_a_pool_that_holds_only_a
     assert cramped.counts["drafted"] > cramped.counts["accepted"] > 9 and cramped.pool.num_free == 5
 
 
+@pytest.mark.long
 def test_four_devices_for_two_kv_heads_with_swapping_and_a_shared_prefix(tmp_path):
     theirs = save_tiny(tmp_path, attention_bias=True, mlp_bias=True, eos_token_id=None)
     model = parallel.shard(load(tmp_path), parallel.make_mesh(4)).scanned()

@@ -73,6 +73,7 @@ def tokens_of(case):
     return k * np.float32(case.k_scale), v * np.float32(case.v_scale), np.concatenate(slots).astype(np.int32)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ROWS)
 def test_jax_and_torch_agree(name, device):

@@ -36,6 +36,7 @@ def machine(monkeypatch):
     forget()
 
 
+@pytest.mark.long
 def test_importing_starts_nothing():
     script = """
 import sys

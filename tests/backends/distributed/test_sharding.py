@@ -98,6 +98,7 @@ def test_writing_and_attending(kernels, scheme):
     case.compare([np.asarray(x)[rows[0]] for x in result], path_by_path(case, paths, **options))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kernels", "options"),
     [

@@ -80,6 +80,7 @@ def check_schedule(job, lengths, schedule=None):
     return worker_loads(schedule, job)
 
 
+@pytest.mark.long
 @pytest.mark.on_gpu
 @pytest.mark.parametrize("name", JOBS)
 @settings(max_examples=60)
