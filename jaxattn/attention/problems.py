@@ -82,9 +82,10 @@ def _parse_queries(given: ArrayLike, pool: Pool) -> jax.Array:
 
 
 def _parse_options(given: Given, table: Collection[Option], q: jax.Array, num_requests: int, kv_heads: int) -> Given:
-    for option in table:
-        if not option.is_array and checks.is_traced(given.get(option.name)):
-            raise TypeError(f"{option.name} is traced, but must be a Python value: mark it static in jax.jit")
+    static = {option.name: given.get(option.name) for option in table if not option.is_array}
+    if checks.is_traced(static):
+        name = next(name for name, value in static.items() if checks.is_traced(value))
+        raise TypeError(f"{name} is traced, but must be a Python value: mark it static in jax.jit")
     tokens, heads, head_dim = q.shape
     convert = functools.partial(_convert, {"T": tokens, "B": num_requests, "Hq": heads, "Hkv": kv_heads})
     given = options.with_scale(given, head_dim)

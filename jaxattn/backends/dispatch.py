@@ -16,15 +16,15 @@ from jaxattn.backends.registry import PORTABLE
 from jaxattn.backends.selection import Choice
 from jaxattn.backends.target import committed_device, current_target
 from jaxattn.core import checks, placement
-from jaxattn.core.pool import PoolData
+from jaxattn.core.pool import PoolData, first_array
 
 
 def _choose(name: str, pages: Pages, problem: Problem | None = None) -> Choice:
-    target = current_target(pages.sharding.mesh if pages.sharding else pages.k_array)
+    target = current_target(pages.sharding.mesh if pages.sharding else first_array(pages.data))
     on_one_device = None if problem is None else dataclasses.replace(problem, pages=sharded.local_pages(pages))
     choice = selection.choose(name, target, on_one_device)
     undeclared = not pages.sharding and (problem is None or problem.block_table is not None)
-    if undeclared and choice.row.platform is not None and placement.may_be_divided(pages.k_array):
+    if undeclared and choice.row.platform is not None and placement.may_be_divided(first_array(pages.data)):
         raise ValueError(
             f"the cache is on a mesh but has no sharding, so backend {choice.name!r} could gather it; give sharding "
             "to KVCache.zeros or wrap, which for a replicated cache is CacheSharding(mesh)"
@@ -75,7 +75,7 @@ def _is_empty(problem: Problem) -> bool:
 def _attend(backend: Backend, problem: Problem) -> Result:
     if _is_empty(problem):
         return checks.forward_only("jaxattn's attention", _all_padding, problem)
-    device = committed_device(problem.pages.k_array)
+    device = committed_device(first_array(problem.pages.data))
     problem = _with_something_to_index(problem)
     # The plan is made out here, where the lengths may still belong to a trace outside a loop over layers.
     # Outside `jax.jit` it is a program of its own, which must run where the cache is.

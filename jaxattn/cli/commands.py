@@ -132,6 +132,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.prompts += rest  # argparse stops collecting them at a flag
         if not args.prompts and not args.files:
             parser.error("generate needs a PROMPT or --prompts FILE")
+        if argv is None:  # the process is the command's own
+            # transformers imports Torch wherever it finds it, which takes seconds. This makes it look absent.
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
         if args.run(args) is False:
             return 1
