@@ -54,6 +54,10 @@ def pytest_collection_finish():
     gc.freeze()  # what the imports made is never garbage, and would make each full collection slow
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report a leak at exit
+
+
 def is_beyond_limits(item):
     marker = item.get_closest_marker("within_limits")
     if marker is None:
