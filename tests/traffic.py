@@ -4,6 +4,8 @@ import collections
 import contextlib
 from unittest import mock
 
+import jaxattn as ja
+from benchmarks.workloads import with_wide_table
 from jaxattn.backends.interpret import triton
 from jaxattn.backends.interpret.mosaic import instructions
 from jaxattn.backends.interpret.mosaic.memory import Global
@@ -42,3 +44,11 @@ def count_traffic():
         mock.patch.object(instructions, "_multiply", counted_multiply),
     ):
         yield traffic
+
+
+def traffic_of(workload, backend):
+    """Of one attention call, whose block table is far wider than it needs."""
+    arguments = with_wide_table(workload, max_pages=1000)
+    with count_traffic() as traffic:
+        ja.paged_attention(*arguments, backend=backend, **workload.options).block_until_ready()
+    return traffic

@@ -10,6 +10,7 @@ import numpy as np
 from jaxattn.cache.batch import Batch
 from jaxattn.core import checks, rules
 from jaxattn.core.checks import Indices
+from jaxattn.core.metadata import first_true
 from jaxattn.core.ragged import offsets
 from jaxattn.serving.step import Step
 
@@ -88,8 +89,7 @@ def make_step(
     if extend_seq_lens is not None and not checks.is_traced(queries, lengths):
         new, total = np.asarray(queries), np.asarray(lengths)
         wrong = (new < 0) | (new > total)
-        if wrong.any():
-            b = wrong.argmax()
+        if (b := first_true(wrong)) is not None:
             raise ValueError(f"request {b}: extend_seq_lens is {new[b]}, but must be from 0 to seq_lens, {total[b]}")
 
     slots = None if out_cache_loc is None else checks.indices("out_cache_loc", out_cache_loc, 1)
@@ -169,8 +169,7 @@ def _table_width(
     else:
         rows_, lengths_ = np.asarray(rows), np.asarray(lengths)
         outside = (rows_ < -1) | (rows_ >= shape[0]) | (lengths_ < 0) | (lengths_ > shape[1])
-        if outside.any():
-            b = outside.argmax()
+        if (b := first_true(outside)) is not None:
             raise ValueError(f"request {b}: row {rows_[b]}, of length {lengths_[b]}, is outside req_to_token {shape}")
         least = default = -(-int(lengths_.max(initial=0)) // page_size)
     return default if max_pages is None else checks.static_int("max_pages", max_pages, minimum=least)

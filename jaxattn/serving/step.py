@@ -11,6 +11,7 @@ import numpy as np
 from jaxattn.cache.batch import Batch
 from jaxattn.core import checks
 from jaxattn.core.checks import Indices
+from jaxattn.core.metadata import first_true
 from jaxattn.core.ragged import offsets
 from jaxattn.core.serialisation import exportable
 from jaxattn.serving import host
@@ -111,8 +112,7 @@ class Step:
         """
         queries = host.per_request("query_lens", query_lens)
         lengths = host.per_request("seq_lens", seq_lens, len(queries))
-        if (queries > lengths).any():
-            request = np.argmax(queries > lengths)
+        if (request := first_true(queries > lengths)) is not None:
             raise ValueError(f"request {request}: query_lens is {queries[request]}, more than seq_lens")
         width = host.table_width("pages", lengths, pages, page_size)
         window_width = host.table_width("window_pages", lengths, window_pages, page_size)

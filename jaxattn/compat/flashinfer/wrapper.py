@@ -13,8 +13,7 @@ from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.compat.common import distance, output_dtype, parse_dtype, query_scale, wrap
 from jaxattn.compat.flashinfer.results import attend, check_lse, in_base_2
-from jaxattn.core import checks
-from jaxattn.core.pool import axis_names
+from jaxattn.core import checks, rules
 from jaxattn.core.pytrees import static_field
 from jaxattn.core.serialisation import exportable
 
@@ -63,7 +62,7 @@ class Wrapper:
     """A pytree. `plan` changes the wrapper, as FlashInfer's does, and returns it."""
 
     def __init__(self, layout: str, backend: str, batch_invariant: bool, indices_buffer: Any) -> None:
-        axis_names(layout, 1, False)
+        rules.check_layout(layout, kv_axis=1)
         if backend not in ("auto", *BACKENDS):
             raise NotImplementedError(f"backend must be 'auto' or one of jaxattn's, {tuple(BACKENDS)}; got {backend!r}")
         max_pages = None if indices_buffer is None else len(indices_buffer)

@@ -9,13 +9,11 @@ import pytest
 import triton
 import triton.language as tl
 
-import jaxattn as ja
-from benchmarks.workloads import with_wide_table
 from jaxattn.backends.interpret import triton as interpreter
 from jaxattn.backends.triton.launch import Launch
 from jaxattn.offline.workloads import Workload
 from tests.cases import BF16, bits
-from tests.traffic import count_traffic
+from tests.traffic import count_traffic, traffic_of
 
 
 @triton.jit
@@ -92,7 +90,5 @@ SMALL = Workload((), num_heads=8, num_kv_heads=2, head_dim=32)
 )
 def test_decode_requests_each_byte_that_it_needs_once(changes):
     workload = dataclasses.replace(SMALL, **changes)
-    arguments = with_wide_table(workload, max_pages=1000)
-    with count_traffic() as traffic:
-        ja.paged_attention(*arguments, backend="triton-interpret", **workload.options).block_until_ready()
+    traffic = traffic_of(workload, "triton-interpret")
     assert traffic["load", "K"] + traffic["load", "V"] == workload.kv_bytes

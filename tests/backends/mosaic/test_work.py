@@ -5,23 +5,15 @@ import dataclasses
 import numpy as np
 import pytest
 
-import jaxattn as ja
-from benchmarks.workloads import flops, with_wide_table
+from benchmarks.workloads import flops
 from jaxattn.backends.target import Gpu
 from jaxattn.offline.workloads import Workload
 from tests.cases import BF16, E5M2, F32, Case
-from tests.traffic import count_traffic
+from tests.traffic import traffic_of
 
 pytestmark = pytest.mark.mosaic
 
 SMALL = Workload((), num_heads=8, num_kv_heads=2, head_dim=64)
-
-
-def traffic_of(workload):
-    arguments = with_wide_table(workload, max_pages=1000)
-    with count_traffic() as traffic:
-        ja.paged_attention(*arguments, backend="mosaic-interpret", **workload.options).block_until_ready()
-    return traffic
 
 
 @pytest.mark.parametrize(
@@ -41,24 +33,24 @@ def test_decode_requests_each_page_that_it_needs_once(changes):
     workload = dataclasses.replace(SMALL, **changes)
     behind = (workload.seq_lens - (workload.sliding_window or workload.seq_lens)) // 16
     page_bytes = 2 * 16 * workload.num_kv_heads * 64 * workload.cache_dtype.itemsize
-    requested = traffic_of(workload)["load", "k"]
+    requested = traffic_of(workload, "mosaic-interpret")["load", "k"]
     assert requested == (workload.page_counts - behind).sum() * page_bytes
     assert requested <= 1.05 * workload.kv_bytes
 
 
 def test_causal_prefill_at_4096_wastes_under_a_tenth_of_its_matrix_work():
     workload = dataclasses.replace(SMALL, groups=((1, 4096, 4096),), num_heads=4, num_kv_heads=1)
-    assert 1 <= traffic_of(workload)["multiply", "wgmma"] / flops(workload) <= 1.10
+    assert 1 <= traffic_of(workload, "mosaic-interpret")["multiply", "wgmma"] / flops(workload) <= 1.10
 
 
 def test_prefill_skips_the_blocks_behind_a_window():
     workload = dataclasses.replace(SMALL, groups=((1, 64, 8192),), sliding_window=1024)
-    assert traffic_of(workload)["multiply", "wgmma"] / flops(workload) <= 1 + 128 / 1024
+    assert traffic_of(workload, "mosaic-interpret")["multiply", "wgmma"] / flops(workload) <= 1 + 128 / 1024
 
 
 def test_decode_multiplies_eight_rows_and_not_sixty_four():
     workload = dataclasses.replace(SMALL, groups=((2, 1, 1024),))
-    assert traffic_of(workload)["multiply", "wgmma"] / flops(workload) == 8 / 4
+    assert traffic_of(workload, "mosaic-interpret")["multiply", "wgmma"] / flops(workload) == 8 / 4
 
 
 @pytest.mark.parametrize(("dim", "kv_dtype"), [(64, BF16), (256, E5M2)], ids=str)
