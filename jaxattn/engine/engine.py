@@ -11,6 +11,8 @@ import numpy as np
 
 from jaxattn.backends.registry import BackendName
 from jaxattn.engine import runner
+from jaxattn.engine.lookup import LookupIndex
+from jaxattn.engine.page_table import PageTable
 from jaxattn.engine.scheduler import Request, Scheduler, Work
 from jaxattn.models.config import Config
 from jaxattn.models.llama import Llama
@@ -18,7 +20,6 @@ from jaxattn.serving.buckets import Bucket, Buckets
 from jaxattn.serving.moves import move_pages
 from jaxattn.serving.pages import Move, PagePool
 from jaxattn.serving.sampling import check_sampling
-from jaxattn.serving.speculation import lookup_drafts
 
 PAGE_SIZE = 16
 _LEAST_GROUP = 4  # requests on one prefix; with fewer, cascade's second pass and merge cost more than they save
@@ -86,6 +87,7 @@ class Engine:
             prefix_caching=settings.prefix_caching,
             num_host_pages=settings.num_host_pages,
         )
+        self._table = PageTable(largest.requests, pages, settings.page_size)
         self._scheduler = Scheduler(self.pool, largest.requests, largest.tokens, widest_window(self._models))
 
     @property
@@ -133,16 +135,18 @@ class Engine:
         largest_group = min(max(starts.values(), default=0), self._num_rows)
         return self._settings.prefix_caching and largest_group >= _LEAST_GROUP
 
-    def step(self) -> bool:
-        """Serve one step. False if no request is left."""
+    def step(self) -> list[Request]:
+        """Serve one step. Returns the requests that it served, which are none if none is left."""
         work = self._scheduler.next_step(self._propose)
         self._move(self.pool.take_moves())
         for entry in work:
             request = entry.request
+            assert request.row is not None
             if not request.row_len:
-                assert request.row is not None
+                self._table.clear(request.row)
                 self._set_row(request.row, request.tokens, entry.lease.length, request.seed)
                 request.row_len = len(request.tokens)
+            self._table.update(request.row, entry.lease)
         if work:
             bucket = self._buckets.fit(
                 Bucket(tokens=sum(entry.num_tokens for entry in work), requests=len(work), pages=0)
@@ -150,11 +154,11 @@ class Engine:
             work, groups = self._group(work)
             for entry, (count, *tokens) in zip(work, self._run(work, bucket, groups), strict=False):
                 self._scheduler.advance(entry, tokens[:count], self._settings.stop_tokens)
-        return bool(work)
+        return [entry.request for entry in work]
 
-    def steps(self) -> Iterator[None]:
-        while self.step():
-            yield
+    def steps(self) -> Iterator[list[Request]]:
+        while served := self.step():
+            yield served
 
     @property
     def _num_rows(self) -> int:
@@ -185,7 +189,10 @@ class Engine:
         count = min(most, self._settings.speculate)
         if len(self._models) > 1:
             return [0] * count  # a draft model's tokens are filled in on the device
-        return lookup_drafts(request.tokens, count) if count else []
+        if not count:
+            return []
+        request.lookup = request.lookup or LookupIndex(request.tokens)
+        return request.lookup.drafts(count)
 
     def _move(self, moves: list[Move]) -> None:
         self._caches, self._host = move_pages(self._caches, self._host, moves)
@@ -223,7 +230,6 @@ class Engine:
         mapping = np.full(bucket.requests, -1, np.int32)
         num_tokens = np.zeros(bucket.requests + 1, np.int32)  # after a leading 0, so that their sums are offsets
         num_logits = np.zeros(bucket.requests + 1, np.int32)
-        table = np.zeros((bucket.requests, bucket.pages), np.int32)
         drafts = np.zeros((self._num_rows, self._settings.speculate), np.int32)
         for b, entry in enumerate(work):
             row = entry.request.row
@@ -231,13 +237,12 @@ class Engine:
             mapping[b] = row
             num_tokens[b + 1] = entry.num_tokens
             num_logits[b + 1] = len(entry.drafts) + 1
-            table[b, : len(entry.lease.pages)] = entry.lease.pages
             drafts[row, : len(entry.drafts)] = entry.drafts
         return runner.Orders(
             idx_mapping=mapping,
             query_start_loc=num_tokens.cumsum(dtype=np.int32),
             cu_num_logits=num_logits.cumsum(dtype=np.int32),
-            block_table=table,
+            block_table=self._table.select(mapping),
             drafts=drafts,
         )
 

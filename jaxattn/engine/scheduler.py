@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from jaxattn.engine.lookup import LookupIndex
 from jaxattn.serving.pages import Lease, PagePool
 
 
@@ -18,6 +19,8 @@ class Request:
     lease: Lease | None = None
     row: int | None = None  # of the state on the device, while it runs
     row_len: int = 0  # how many of its tokens were put in that row
+    digests: list[bytes] = dataclasses.field(default_factory=list)  # of its pages, which the pool hashes only once
+    lookup: LookupIndex | None = None  # for drafts, while it runs
 
     @property
     def generated(self) -> list[int]:
@@ -47,6 +50,7 @@ class Scheduler:
         self._free_rows = list(reversed(range(max_requests)))
         self._waiting: collections.deque[Request] = collections.deque()
         self._running: list[Request] = []
+        self._refused: tuple[Request, int] | None = None  # the last that did not fit, and how many pages were free
         self.counts: collections.Counter[str] = collections.Counter()
 
     def add(self, request: Request) -> None:
@@ -58,6 +62,7 @@ class Scheduler:
     def fork(self, parent: Request, child: Request) -> None:
         """If the child can run at once, it shares its parent's pages."""
         self.add(child)
+        child.digests = list(parent.digests)
         if parent.row is not None and parent.lease and self._free_rows:
             child.lease = self.pool.fork(parent.lease)
             self._start(self._waiting.pop())
@@ -69,7 +74,7 @@ class Scheduler:
             self._stop(request)
         if request.lease:
             self.pool.close(request.lease)
-        request.ended, request.lease = reason, None
+        request.ended, request.lease, request.digests = reason, None, []
 
     def next_step(self, propose: Callable[[Request, int], list[int]]) -> list[Work]:
         """`propose(request, most)` gives drafts. The result is empty when no request is left."""
@@ -104,6 +109,8 @@ class Scheduler:
     def advance(self, work: Work, sampled: Sequence[int], stop_tokens: Collection[int]) -> None:
         """Record a step's result: no token in the middle of a prompt, else one more than the accepted drafts."""
         request, lease = work.request, work.lease
+        if sampled and lease.length < request.row_len:  # its prompt is in, and a waiting request may share the pages
+            self._refused = None
         reason = None
         for token in sampled:
             reason = _take_token(request, token, stop_tokens)
@@ -119,27 +126,37 @@ class Scheduler:
             self.pool.trim(lease, self._window)
 
     def _admit(self) -> bool:
-        """Start the first waiting request, if the rest of its prompt fits beside those that are running."""
+        """Start the first waiting request, if the rest of its prompt fits beside those that are running.
+
+        Trying takes time in proportion to its length. So one that did not fit is tried again only when more pages are
+        free, or when a running request has stopped or has taken in its prompt.
+        """
         if not self._waiting or not self._free_rows:
             return False
         request = self._waiting[0]
+        if self._refused and self._refused[0] is request and self.pool.num_free <= self._refused[1]:
+            return False
+        if not self._find_pages(request):
+            self._refused = request, self.pool.num_free
+            return False
+        self._start(self._waiting.popleft())
+        return True
+
+    def _find_pages(self, request: Request) -> bool:
         if request.lease:
             held = sum(page >= 0 for page in request.lease.pages)
             if self._running and self.pool.num_free <= held:
                 return False
-            if not self.pool.swap_in(request.lease):
-                return False
-        else:
-            lease = self.pool.open(request.tokens)
-            if self._window:
-                self.pool.trim(lease, self._window)
-            wanted = min(len(request.tokens) - lease.length, (self._window or len(request.tokens)) + self._max_tokens)
-            if self._running and self.pool.room(lease) < wanted:
-                self.pool.close(lease)
-                return False
-            request.lease = lease
-            self.counts["cached tokens"] += lease.length
-        self._start(self._waiting.popleft())
+            return self.pool.swap_in(request.lease)
+        lease = self.pool.open(request.tokens, digests=request.digests)
+        if self._window:
+            self.pool.trim(lease, self._window)
+        wanted = min(len(request.tokens) - lease.length, (self._window or len(request.tokens)) + self._max_tokens)
+        if self._running and self.pool.room(lease) < wanted:
+            self.pool.close(lease)
+            return False
+        request.lease = lease
+        self.counts["cached tokens"] += lease.length
         return True
 
     def _start(self, request: Request) -> None:
@@ -150,7 +167,8 @@ class Scheduler:
         assert request.row is not None
         self._free_rows.append(request.row)
         self._running.remove(request)
-        request.row = None
+        request.row, request.lookup = None, None
+        self._refused = None
 
     def _preempt(self, request: Request) -> None:
         assert request.lease

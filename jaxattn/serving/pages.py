@@ -82,25 +82,35 @@ class PagePool:
         """The host's pages that nobody holds."""
         return len(self._host_free)
 
-    def open(self, tokens: Sequence[int], *, salt: bytes = b"") -> Lease:
+    def open(self, tokens: Sequence[int], *, salt: bytes = b"", digests: list[bytes] | None = None) -> Lease:
         """Start a sequence on as much of its prompt as is cached.
 
         Args:
             tokens: The prompt. Its last token is never taken from the cache, since its logits are needed.
             salt: Sequences share pages only if this is the same. Put in it whatever else changes keys and values, such
                 as an adapter or an image, or whoever must not learn from timing what others have sent.
+            digests: Where the pool keeps this sequence's hashes, so that it hashes no page again if the sequence is
+                closed and opened later. Give each sequence an empty list of its own, and only ever add to its tokens.
 
         Returns:
             A lease whose `length` is the number of cached tokens.
+
+        Raises:
+            ValueError: `digests` was filled under another salt.
         """
-        lease = Lease([], 0, _digests=[hashlib.sha256(salt).digest()])
-        while lease.length + self.page_size < len(tokens):
-            digest = self._next_digest(lease, tokens)
+        lease, root = Lease([], 0, _digests=[] if digests is None else digests), hashlib.sha256(salt).digest()
+        if not lease._digests:
+            lease._digests.append(root)
+        elif lease._digests[0] != root:
+            raise ValueError(f"digests must be empty or from the same sequence, but its salt was not {salt!r}")
+        while self._caching and lease.length + self.page_size < len(tokens):
+            digest = self._digest(lease, tokens, len(lease.pages))
             if digest not in self._page_of:
                 break
             lease.pages.append(self._hold(self._page_of[digest]))
-            lease._digests.append(digest)
             lease.length += self.page_size
+        if digests is None:  # the caller may commit other tokens after the cached ones
+            del lease._digests[len(lease.pages) + 1 :]
         return lease
 
     def fork(self, lease: Lease) -> Lease:
@@ -111,7 +121,7 @@ class PagePool:
         """
         used = self._on("device", lease).pages[: self._pages_for(lease.length)]
         pages = [page if page < 0 else self._hold(page) for page in used]
-        return Lease(pages, lease.length, _digests=list(lease._digests))
+        return Lease(pages, lease.length, _digests=lease._digests[: lease.length // self.page_size + 1])
 
     def room(self, lease: Lease) -> int:
         """How many more tokens `reserve` would find pages for.
@@ -161,10 +171,10 @@ class PagePool:
             most = lease.length
         if not lease.length <= length <= most:
             raise ValueError(f"length must be from {lease.length} to the {most} tokens that are reserved, got {length}")
+        filled = range(lease.length // self.page_size, length // self.page_size)
         lease.length = length
-        while self._caching and len(lease._digests) * self.page_size <= length:
-            page, digest = lease.pages[len(lease._digests) - 1], self._next_digest(lease, tokens)
-            lease._digests.append(digest)
+        for column in filled if self._caching else ():
+            page, digest = lease.pages[column], self._digest(lease, tokens, column)
             if self._page_of.setdefault(digest, page) == page:
                 self._digest_of[page] = digest
 
@@ -248,10 +258,12 @@ class PagePool:
         """Whether the next token goes to a page that another sequence holds too."""
         return lease.length % self.page_size > 0 and self._holders[lease.pages[lease.length // self.page_size]] > 1
 
-    def _next_digest(self, lease: Lease, tokens: Sequence[int]) -> bytes:
-        start = (len(lease._digests) - 1) * self.page_size
-        page = np.asarray(tokens[start : start + self.page_size], np.int64)
-        return hashlib.sha256(lease._digests[-1] + page.tobytes()).digest()
+    def _digest(self, lease: Lease, tokens: Sequence[int], column: int) -> bytes:
+        """Of a page and all before it. Those before it have been hashed already."""
+        if len(lease._digests) == column + 1:
+            page = np.asarray(tokens[column * self.page_size : (column + 1) * self.page_size], np.int64)
+            lease._digests.append(hashlib.sha256(lease._digests[-1] + page.tobytes()).digest())
+        return lease._digests[column + 1]
 
     def _hold(self, page: int) -> int:
         self._free.pop(page, None)

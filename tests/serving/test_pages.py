@@ -31,6 +31,24 @@ def test_free_pages_stay_cached_until_needed_and_leave_from_the_end():
     assert pool.open(TOKENS).length == 8
 
 
+def test_a_page_is_cached_under_the_tokens_that_were_committed():
+    pool, other = PagePool(9, 4), [7] * 5
+    lease = pool.open(TOKENS)
+    forked = pool.fork(pool.open(TOKENS, digests=[]))
+    for each in lease, forked:
+        assert pool.reserve(each, 5)
+        pool.commit(each, other, 5)
+    assert (pool.open(TOKENS).length, pool.open(other).length) == (0, 4)
+
+
+def test_kept_digests_find_the_same_pages_and_belong_to_one_salt():
+    pool, digests = PagePool(9, 4), []
+    first = filled(pool, TOKENS[:9], salt=b"a", digests=digests)
+    assert pool.open(TOKENS, salt=b"a", digests=digests).pages == pool.open(TOKENS, salt=b"a").pages == first.pages[:2]
+    with pytest.raises(ValueError, match="its salt was not b'b'"):
+        pool.open(TOKENS, salt=b"b", digests=digests)
+
+
 def test_a_fork_copies_only_the_page_that_is_written():
     pool = PagePool(3, 4)
     parent = filled(pool, TOKENS[:6])
