@@ -7,13 +7,13 @@ A paged cache is `[pages, 2, P, Hkv, D]`, or a pair of `[pages, P, Hkv, D]`. In 
 `P`. A batch has `B` requests and `T` new tokens.
 """
 
-from jaxattn.compat.flashinfer.append import append_paged_kv_cache
 from jaxattn.compat.flashinfer.decode import (
     BatchDecodeWithPagedKVCacheWrapper,
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
 )
+from jaxattn.compat.flashinfer.merging import merge_state, merge_state_in_place, merge_states
+from jaxattn.compat.flashinfer.page import append_paged_kv_cache, get_batch_indices_positions, get_seq_lens
 from jaxattn.compat.flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
-from jaxattn.compat.flashinfer.results import merge_state
 from jaxattn.compat.flashinfer.trtllm import trtllm_batch_context_with_kv_cache, trtllm_batch_decode_with_kv_cache
 
 __all__ = [
@@ -21,7 +21,11 @@ __all__ = [
     "BatchPrefillWithPagedKVCacheWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
     "append_paged_kv_cache",
+    "get_batch_indices_positions",
+    "get_seq_lens",
     "merge_state",
+    "merge_state_in_place",
+    "merge_states",
     "trtllm_batch_context_with_kv_cache",
     "trtllm_batch_decode_with_kv_cache",
 ]

@@ -1,6 +1,7 @@
 """FlashInfer's conventions for results: outputs that may be fp8, and LSEs in base 2."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.attention.calls import paged_attention
-from jaxattn.attention.merge import merge_states
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
-from jaxattn.core import fp8
+from jaxattn.core import checks, fp8
+from jaxattn.core.pool import CACHE_DTYPES
 
 
 def attend(
@@ -22,8 +23,14 @@ def attend(
     if dtype not in fp8.FORMATS:
         return paged_attention(q, cache, batch, out_dtype=out_dtype, return_lse=return_lse, **options)
     out, lse = paged_attention(q, cache, batch, out_dtype=jnp.float32, return_lse=True, **options)
-    out = fp8.encode(out, jnp.float32(1), dtype).view(dtype)
-    return (out, lse) if return_lse else out
+    return (narrow(out, dtype), lse) if return_lse else narrow(out, dtype)
+
+
+def narrow(out: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A conversion that saturates if it is to fp8."""
+    if checks.dtype_among("the output's dtype", dtype, CACHE_DTYPES) in fp8.FORMATS:
+        return fp8.encode(out, jnp.float32(1), dtype).view(dtype)
+    return out.astype(dtype)
 
 
 def in_base_2(result: Any) -> Any:
@@ -39,26 +46,29 @@ def check_lse(lse: Any, return_lse: bool) -> None:
         raise ValueError("a JAX array cannot be filled in, so lse needs return_lse=True, which returns its new value")
 
 
-def merge_state(v_a: Any, s_a: Any, v_b: Any, s_b: Any) -> tuple[jax.Array, jax.Array]:
-    """Merge the results of attention over two separate sets of keys.
+def check_lse_form(lse_base: str, lse_layout: str) -> None:
+    if lse_base not in ("log2", "ln"):
+        raise ValueError(f"lse_base must be 'log2' or 'ln', got {lse_base!r}")
+    if lse_layout not in ("NH", "HN"):
+        raise ValueError(f"lse_layout must be 'NH' or 'HN', got {lse_layout!r}")
 
-    Args:
-        v_a: The first output, `[T, Hq, D]`.
-        s_a: Its base-2 LSE, `[T, Hq]`.
-        v_b: The second output, `[T, Hq, D]`.
-        s_b: Its base-2 LSE, `[T, Hq]`.
 
-    Returns:
-        The output and the base-2 LSE over both sets.
+def in_lse_form(result: Any, lse_base: str, lse_layout: str) -> Any:
+    """`in_base_2`, for the calls that can also give a natural LSE, or one of shape `[Hq, T]`."""
+    if not isinstance(result, tuple):
+        return result
+    out, lse = in_base_2(result) if lse_base == "log2" else result
+    return out, lse if lse_layout == "NH" else lse.T
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from jaxattn.compat import flashinfer
-        >>> v, s = jnp.ones((1, 1, 16)), jnp.zeros((1, 1))
-        >>> out, lse = flashinfer.merge_state(v, s, 3 * v, s)
-        >>> round(float(out[0, 0, 0]), 3), round(float(lse[0, 0]), 3)
-        (2.0, 1.0)
-    """
-    s_a = jnp.asarray(s_a, jnp.float32) * math.log(2)
-    s_b = jnp.asarray(s_b, jnp.float32) * math.log(2)
-    return in_base_2(merge_states(v_a, s_a, v_b, s_b))
+
+def merge_many(outs: jax.Array, lses: jax.Array, signs: Sequence[int] | None = None) -> tuple[jax.Array, jax.Array]:
+    """Merge states of `[T, n, Hq, D]` and `[T, n, Hq]`, with natural LSEs. One whose sign is -1 is taken out."""
+    lses = jnp.where(jnp.isinf(lses), -jnp.inf, lses)
+    top = lses.max(axis=1, initial=-jnp.inf)
+    top = jnp.where(jnp.isinf(top), 0.0, top)
+    weights = jnp.exp(lses - top[:, None])[..., None]
+    if signs is not None:
+        weights *= np.asarray(signs, np.float32).reshape(1, -1, 1, 1)
+    total = weights.sum(axis=1)
+    out = jnp.where(weights == 0, 0.0, weights * outs.astype(jnp.float32)).sum(axis=1)
+    return (out / jnp.where(total == 0, 1.0, total)).astype(outs.dtype), top + jnp.log(total[..., 0])

@@ -1,0 +1,114 @@
+"""`flashinfer.page`: the write to a paged cache, and the indices that it takes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn.compat.common import store, wrap
+from jaxattn.compat.flashinfer.keys import with_token_axis
+from jaxattn.core import checks
+from jaxattn.core.ragged import count_up_to
+
+__all__ = ["append_paged_kv_cache", "get_batch_indices_positions", "get_seq_lens"]
+
+
+def get_seq_lens(kv_indptr: Any, kv_last_page_len: Any, page_size: int) -> jax.Array:
+    """Each request's number of keys, `[B]`.
+
+    Args:
+        kv_indptr: The offsets of the requests' page lists, `[B + 1]`.
+        kv_last_page_len: How many tokens each request has in its last page, `[B]`.
+        page_size: The number of tokens in a page, `P`.
+    """
+    starts, last = _offsets_and_lengths("kv_indptr", kv_indptr, "kv_last_page_len", kv_last_page_len)
+    return jnp.maximum(jnp.diff(starts) - 1, 0) * checks.static_int("page_size", page_size, minimum=1) + last
+
+
+def get_batch_indices_positions(
+    append_indptr: Any, seq_lens: Any, nnz: int, batch_indices: Any = None, positions: Any = None
+) -> tuple[jax.Array, jax.Array]:
+    """Each new token's request and position, as `append_paged_kv_cache` takes them.
+
+    Args:
+        append_indptr: The offsets of the requests' new tokens, `[B + 1]`.
+        seq_lens: Each request's number of keys, the new ones included, `[B]`.
+        nnz: The number of rows, `T`. One that no request owns gets request -1 and position 0.
+        batch_indices: It cannot be filled in, and is not needed.
+        positions: The same.
+
+    Returns:
+        `batch_indices` and `positions`, each `[T]`.
+    """
+    starts, lengths = _offsets_and_lengths("append_indptr", append_indptr, "seq_lens", seq_lens)
+    token = jnp.arange(checks.static_int("nnz", nnz, minimum=0), dtype=jnp.int32)
+    request = count_up_to(starts, token) - 1
+    owned = (request >= 0) & (request < len(lengths))
+    shifts = jnp.append(lengths - starts[1:], 0)
+    return jnp.where(owned, request, -1), jnp.where(owned, token + shifts[request], 0)
+
+
+def _offsets_and_lengths(name: str, starts: Any, other_name: str, lengths: Any) -> tuple[jax.Array, jax.Array]:
+    starts, lengths = checks.indices(name, starts, 1), checks.indices(other_name, lengths, 1)
+    if len(starts) != len(lengths) + 1:
+        raise ValueError(
+            f"{name} and {other_name} must have shapes [B + 1] and [B], got {starts.shape} and {lengths.shape}"
+        )
+    return starts, lengths
+
+
+def append_paged_kv_cache(
+    append_key: Any,
+    append_value: Any,
+    batch_indices: Any,
+    positions: Any,
+    paged_kv_cache: Any,
+    kv_indices: Any,
+    kv_indptr: Any,
+    kv_last_page_len: Any,
+    kv_layout: str = "NHD",
+) -> Any:
+    """Write new keys and values to a paged cache. Nothing is scaled.
+
+    Args:
+        append_key: The new keys, `[T, Hkv, D]`.
+        append_value: The new values, `[T, Hkv, D]`.
+        batch_indices: Each token's request, `[T]`, or -1 for a row of padding.
+        positions: Each token's position in its request, `[T]`.
+        paged_kv_cache: The paged cache.
+        kv_indices: The requests' page lists, end to end. They must already have pages for the new tokens.
+        kv_indptr: The offsets of those lists, `[B + 1]`.
+        kv_last_page_len: It is accepted and unused.
+        kv_layout: The layout of the cache, `"NHD"` or `"HND"`.
+
+    Returns:
+        The new `paged_kv_cache`.
+
+    Raises:
+        ValueError: A token has no page. Under `jax.jit` such a token is not written.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxattn.compat import flashinfer
+        >>> new, kv = jnp.ones((1, 1, 16)), jnp.zeros((1, 2, 4, 1, 16))
+        >>> kv = flashinfer.append_paged_kv_cache(new, new, [0], [2], kv, [0], [0, 1], [3])
+        >>> kv[0, 0, :, 0, 0].tolist()
+        [0.0, 0.0, 1.0, 0.0]
+    """
+    cache = wrap(with_token_axis(paged_kv_cache, kv_layout), kv_layout)
+    request = checks.indices("batch_indices", batch_indices, 1)
+    position = checks.indices("positions", positions, 1)
+    pages = checks.indices("kv_indices", kv_indices, 1)
+    starts = checks.indices("kv_indptr", kv_indptr, 1)
+    column, token = jnp.divmod(position, cache.page_size)
+    page = pages.at[starts[request] + column].get(mode="fill", fill_value=-1)
+    listed = (request >= 0) & (request < len(starts) - 1) & (column >= 0) & (column < jnp.diff(starts)[request])
+    listed &= (page >= 0) & (page < cache.num_pages)
+    lost = ~listed & (request != -1)
+    if not checks.is_traced(lost) and lost.any():
+        raise ValueError(f"token {int(lost.argmax())} has no page of the cache in kv_indices")
+    slots = jnp.where(listed, page * cache.page_size + token, -1)
+    data = store(cache, append_key, append_value, slots, paged_kv_cache)
+    if isinstance(data, tuple):
+        return tuple(new.reshape(old.shape) for new, old in zip(data, paged_kv_cache, strict=True))
+    return data.reshape(paged_kv_cache.shape)
