@@ -1,5 +1,6 @@
 """The FlashInfer calls, against FlashInfer's own signatures and Torch references."""
 
+import importlib
 import inspect
 import math
 import os
@@ -19,7 +20,7 @@ from jaxattn.compat import flashinfer as ours
 from tests.cases import BF16, E4M3, F32, Case, arrange, assert_close
 
 SIZES = {"heads": 6, "dim": 16, "page": 4, "fill": 0.0}
-WRAPPERS = [name for name in ours.__all__ if name.endswith("Wrapper")]
+METHODS = "__init__ plan _plan_impl run run_return_lse begin_forward forward forward_return_lse reset_workspace_buffer"
 
 
 def tensor(x):
@@ -37,17 +38,35 @@ def by_token(case):
     return k, v, tensor(np.cumsum([0, *(keys for _, keys in case.lengths)])), torch.arange(len(k))
 
 
+def home(call):
+    return getattr(call, "func", call).__module__.split(".")[1]
+
+
 def parameters(fn):
-    return [(p.name, p.kind, p.default) for p in inspect.signature(fn).parameters.values()]
+    """A default that is a Torch dtype is given by its name."""
+    names = {torch.bfloat16: "bfloat16"}
+    return [(p.name, p.kind, names.get(p.default, p.default)) for p in inspect.signature(fn).parameters.values()]
 
 
 @pytest.mark.parametrize("name", ours.__all__)
 def test_signatures_are_those_of_the_installed_package(name):
     theirs = next(getattr(x, name) for x in (flashinfer, flashinfer.decode, flashinfer.prefill) if hasattr(x, name))
-    methods = [m for m in ("__init__", "plan", "_plan_impl", "run") if hasattr(theirs, m)] if name in WRAPPERS else []
-    pairs = [(getattr(getattr(ours, name), m), getattr(theirs, m)) for m in methods] or [(getattr(ours, name), theirs)]
-    for mine, peer in pairs:
-        assert parameters(mine) == parameters(peer)
+    if not inspect.isclass(theirs):
+        assert parameters(getattr(ours, name)) == parameters(theirs)
+        return
+    for method in METHODS.split():
+        # An override that only passes its arguments on says less than the method that it passes them to.
+        peers = [getattr(cls, method) for cls in theirs.__mro__[:-1] if method in vars(cls)]
+        if peers:
+            assert parameters(getattr(getattr(ours, name), method)) in map(parameters, peers), method
+
+
+@pytest.mark.parametrize("module", ["decode", "page", "prefill"])
+def test_the_calls_are_in_flashinfers_modules_too(module):
+    mine, theirs = (importlib.import_module(f"{package.__name__}.{module}") for package in (ours, flashinfer))
+    defined = [name for name in ours.__all__ if hasattr(theirs, name) and home(getattr(theirs, name)) == module]
+    assert sorted(mine.__all__) == sorted(defined)
+    assert all(getattr(getattr(ours, module), name) is getattr(ours, name) for name in defined)
 
 
 def test_prefill_wrapper_planned_under_jit():
@@ -152,12 +171,11 @@ def test_what_is_not_implemented_or_does_not_match_the_plan_raises():
     arguments = case.q, case.cache().data
     for error, message, call in [
         (ValueError, "call plan before run", lambda: wrapper.run(*arguments)),
-        (NotImplementedError, "rope_theta", lambda: wrapper.plan(*plan, rope_theta=1e4)),
-        (NotImplementedError, "ROPE_LLAMA", lambda: wrapper.plan(*plan, "ROPE_LLAMA")),
-        (NotImplementedError, "'fa2'", lambda: ours.BatchPrefillWithPagedKVCacheWrapper(None, backend="fa2")),
-        (ValueError, "float16", lambda: wrapper.plan(*plan).run(*arguments)),
+        (ValueError, "'ROPE'", lambda: wrapper.plan(*plan, "ROPE")),
+        (NotImplementedError, "'fa9'", lambda: ours.BatchPrefillWithPagedKVCacheWrapper(None, backend="fa9")),
+        (ValueError, "kv_data_type float16, but .* bfloat16", lambda: wrapper.plan(*plan).run(*arguments)),
         (ValueError, "1 rows, got 2", lambda: wrapper.plan(*plan, q_data_type=BF16).run(case.q[[0, 0]], arguments[1])),
-        (ValueError, "return_lse=True", lambda: wrapper.plan(*plan).run(*arguments, lse=np.zeros((1, 6)))),
+        (ValueError, "return_lse=True", lambda: wrapper.run(*arguments, lse=np.zeros((1, 6)))),
         (NotImplementedError, "kv_cache_sf", lambda: wrapper.run(*arguments, kv_cache_sf=np.zeros(2))),
     ]:
         with pytest.raises(error, match=message):

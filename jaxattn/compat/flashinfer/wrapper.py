@@ -1,4 +1,4 @@
-"""What FlashInfer's wrapper classes share. A plan here is only a `Batch` and some options."""
+"""What FlashInfer's wrapper classes share."""
 
 import dataclasses
 import warnings
@@ -6,16 +6,50 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
-import numpy as np
 
 from jaxattn.backends.registry import BACKENDS
-from jaxattn.cache.batch import Batch
-from jaxattn.cache.kv_cache import KVCache
-from jaxattn.compat.common import distance, output_dtype, parse_dtype, query_scale, wrap
-from jaxattn.compat.flashinfer.results import attend, check_lse, in_base_2
+from jaxattn.compat.common import output_dtype, wrap
+from jaxattn.compat.flashinfer.keys import PagedKeys, with_token_axis
+from jaxattn.compat.flashinfer.plans import PageLists, PlannedTensors, WrapperPlan
+from jaxattn.compat.flashinfer.results import check_lse, check_lse_form, in_lse_form
+from jaxattn.compat.flashinfer.scoring import Keys, Scoring, attend_scored
 from jaxattn.core import checks, rules
-from jaxattn.core.pytrees import static_field
-from jaxattn.core.serialisation import exportable
+
+_FLASHINFER_BACKENDS = (
+    "fa2",
+    "fa3",
+    "cudnn",
+    "cutlass",
+    "cutile",
+    "trtllm-gen",
+    "fmha_v2",
+    "cute-dsl",
+    "cute-dsl-prims",
+    "cute-dsl-rubin",
+    "specialized",
+)
+
+
+def parse_backend(backend: str) -> str:
+    """FlashInfer's names choose among its own kernels, so here they leave the choice open."""
+    if backend in _FLASHINFER_BACKENDS:
+        return "auto"
+    if backend not in ("auto", *BACKENDS):
+        raise NotImplementedError(
+            f"backend must be 'auto', one of jaxattn's, {tuple(BACKENDS)}, or one of FlashInfer's; got {backend!r}"
+        )
+    return backend
+
+
+def is_sink_variant(jit_args: Any, jit_kwargs: Any) -> bool:
+    """Whether these name FlashInfer's own variant with sinks. Any other variant is CUDA code that we cannot run."""
+    if jit_args is None and jit_kwargs is None:
+        return False
+    if len(jit_args or ()) > 11:
+        tensors, scalars, name = jit_args[7], jit_args[9], jit_args[11]
+        if (name, *tensors, *scalars) == ("AttentionSink", "sink", "sm_scale"):
+            return True
+    raise NotImplementedError("jaxattn does not implement jit_args and jit_kwargs, but for the variant AttentionSink")
 
 
 class WrapperSettings(NamedTuple):
@@ -24,49 +58,33 @@ class WrapperSettings(NamedTuple):
     layout: str
     backend: str
     batch_invariant: bool
-    max_pages: int | None  # the width of every plan's block table
-
-
-@exportable
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class WrapperPlan:
-    batch: Batch
-    scale: Any
-    rows: int | None = static_field()  # of q, where the plan fixes them
-    num_qo_heads: int = static_field()
-    num_kv_heads: int = static_field()
-    head_dim: int = static_field()
-    page_size: int = static_field()
-    q_dtype: np.dtype = static_field()
-    kv_dtype: np.dtype = static_field()
-    out_dtype: np.dtype | None = static_field()
-    causal: bool = static_field()
-    alibi: bool = static_field()
-    window_left: int = static_field()
-    soft_cap: float | None = static_field()
-
-    def check(self, q: Any, cache: KVCache) -> None:
-        planned = self.num_qo_heads, self.num_kv_heads, self.head_dim, self.page_size
-        found = (*q.shape[1:2], cache.num_kv_heads, cache.head_dim, cache.page_size)
-        if found != planned or q.dtype != self.q_dtype:
-            raise ValueError(
-                f"the plan has (heads, KV heads, head size, page size) {planned} and q_data_type {self.q_dtype}, "
-                f"but the arguments have {found} and {q.dtype}"
-            )
-        if self.rows not in (None, len(q)):
-            raise ValueError(f"q must have the plan's B * q_len_per_req = {self.rows} rows, got {len(q)}")
+    use_cuda_graph: bool
+    buffer_size: int | None  # of the page ids
+    takes_sinks: bool  # as the first of `run`'s further positional arguments
 
 
 class Wrapper:
     """A pytree. `plan` changes the wrapper, as FlashInfer's does, and returns it."""
 
-    def __init__(self, layout: str, backend: str, batch_invariant: bool, indices_buffer: Any) -> None:
+    # SGLang reads these two. It fills the first, and gives it to `plan`.
+    _paged_kv_indices_buf: Any = None
+    _custom_mask_buf: None = None
+
+    def __init__(
+        self,
+        layout: str,
+        backend: str = "auto",
+        *,
+        batch_invariant: bool = False,
+        use_cuda_graph: bool = False,
+        indices_buffer: Any = None,
+        takes_sinks: bool = False,
+    ) -> None:
         rules.check_layout(layout, kv_axis=1)
-        if backend not in ("auto", *BACKENDS):
-            raise NotImplementedError(f"backend must be 'auto' or one of jaxattn's, {tuple(BACKENDS)}; got {backend!r}")
-        max_pages = None if indices_buffer is None else len(indices_buffer)
-        self._settings = WrapperSettings(layout, backend, batch_invariant, max_pages)
+        size = None if indices_buffer is None else len(indices_buffer)
+        backend = parse_backend(backend)
+        self._settings = WrapperSettings(layout, backend, batch_invariant, bool(use_cuda_graph), size, takes_sinks)
+        self._paged_kv_indices_buf = indices_buffer
         self._plan: WrapperPlan | None = None
         self._captured = False
 
@@ -81,110 +99,137 @@ class Wrapper:
         wrapper._captured = False
         return wrapper
 
-    def _make_plan(
-        self,
-        starts: Any,
-        indptr: Any,
-        indices: Any,
-        last_page_len: Any,
-        *,
-        rows: int | None,
-        num_qo_heads: int,
-        num_kv_heads: int,
-        head_dim: int,
-        page_size: int,
-        q_dtype: Any,
-        kv_dtype: Any,
-        out_dtype: Any,
-        encoding: str,
-        causal: bool,
-        scale: Any,
-        window_left: int,
-        soft_cap: float | None,
-    ) -> Self:
-        if encoding not in ("NONE", "ALIBI"):
-            raise NotImplementedError(f"pos_encoding_mode must be 'NONE' or 'ALIBI', got {encoding!r}; rotate q and k")
-        if encoding == "ALIBI" and (soft_cap or not causal):
-            raise NotImplementedError("FlashInfer's ALIBI is reproduced only when causal and without a soft cap")
+    @property
+    def is_cuda_graph_enabled(self) -> bool:
+        """The constructor's `use_cuda_graph`."""
+        return self._settings.use_cuda_graph
+
+    def reset_workspace_buffer(self, float_workspace_buffer: Any, int_workspace_buffer: Any) -> None:
+        """It is accepted and not needed, since there is no workspace."""
+
+    def workspace_size(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """The bytes of float and of int workspace that `plan` needs for these arguments, which are always 0."""
+        return 0, 0
+
+    def prewarm_paged_kv_stride_variant(self, variant: str = "independent") -> None:
+        """It is accepted and not needed, since it only compiles one of FlashInfer's kernels."""
+
+    def end_forward(self) -> None:
+        """It is accepted and not needed. Programs for older versions of FlashInfer call it after `forward`."""
+
+    # The engines read these four, to compare a plan with a layer.
+
+    @property
+    def _causal(self) -> bool:
+        return self._planned().scoring.causal
+
+    @property
+    def _window_left(self) -> int:
+        return self._planned().scoring.window_left
+
+    @property
+    def _logits_soft_cap(self) -> float:
+        return self._planned().scoring.logits_soft_cap or 0.0
+
+    @property
+    def _sm_scale(self) -> Any:
+        return self._planned().scoring.sm_scale
+
+    def _planned(self) -> WrapperPlan:
+        if self._plan is None:
+            raise ValueError("call plan before run")
+        return self._plan
+
+    def _set_plan(self, plan: WrapperPlan) -> Self:
         if self._captured:
             message = "a jitted function closed over this wrapper, and keeps its old plan; pass it as an argument"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-        width = self._settings.max_pages
-        if width is None and not checks.is_traced(indptr, indices, last_page_len):
-            longest = int(np.diff(np.asarray(indptr)).max(initial=1))
-            width = 1 << (longest - 1).bit_length()  # a few widths, so a few compilations
-        q_dtype = parse_dtype("q_data_type", q_dtype)
-        kv_dtype = q_dtype if kv_dtype is None else parse_dtype("each data type", kv_dtype)
-        out_dtype = None if out_dtype is None else parse_dtype("each data type", out_dtype)
-        self._plan = WrapperPlan(
-            batch=Batch.from_csr(starts, indptr, indices, last_page_len, page_size, max_pages=width),
-            scale=scale,
-            rows=rows,
-            num_qo_heads=num_qo_heads,
-            num_kv_heads=num_kv_heads,
-            head_dim=head_dim,
-            page_size=page_size,
-            q_dtype=q_dtype,
-            kv_dtype=kv_dtype,
-            out_dtype=out_dtype,
-            causal=causal,
-            alibi=encoding == "ALIBI",
-            window_left=window_left,
-            soft_cap=soft_cap,
-        )
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+        self._plan = plan
         return self
 
-    def _run(
+    def _plan_pages(
+        self,
+        query_starts: Any,
+        pages: PageLists,
+        tensors: PlannedTensors,
+        scoring: Scoring,
+        *,
+        batch_invariant: bool = False,
+        rows: int | None = None,
+    ) -> Self:
+        page_size = checks.static_int("page_size", tensors.page_size, minimum=1)
+        batch = pages.batch(query_starts, page_size, self._settings.buffer_size)
+        is_rotary = scoring.pos_encoding_mode == "ROPE_LLAMA"
+        max_keys = pages.max_keys(batch, page_size, self._settings.buffer_size) if is_rotary else None
+        return self._set_plan(WrapperPlan(batch, tensors, scoring, batch_invariant, rows, max_keys))
+
+    def _rescore(self, pos_encoding_mode: str, **options: Any) -> None:
+        """What `forward` is given, or defaults to, replaces the plan's options, for later calls of `run` too.
+
+        The encoding is the exception, since FlashInfer compiles it into the kernel that `plan` chooses.
+        """
+        plan = self._planned()
+        if pos_encoding_mode not in ("NONE", plan.scoring.pos_encoding_mode):
+            planned = plan.scoring.pos_encoding_mode
+            raise ValueError(f"pos_encoding_mode is {pos_encoding_mode!r}, but the plan's is {planned!r}")
+        self._plan = dataclasses.replace(plan, scoring=dataclasses.replace(plan.scoring, **options))
+
+    def _paged_keys(self, q: Any, data: Any, k_scale: Any, v_scale: Any, window_left: int | None = None) -> PagedKeys:
+        """Check the arguments of `run` against the plan."""
+        plan, layout = self._planned(), self._settings.layout
+        if window_left not in (None, plan.scoring.window_left):
+            raise ValueError(f"window_left is {window_left}, but the plan's is {plan.scoring.window_left}")
+        plan.tensors.check_kv_dtype(data)
+        cache = wrap(with_token_axis(data, layout), layout, plan.tensors.kv_dtype, k_scale, v_scale)
+        plan.tensors.check(q, cache.num_kv_heads, cache.head_dim, cache.page_size)
+        if not checks.is_traced(plan.requests, q, data):
+            left, _ = plan.scoring.window
+            plan.requests.validate(cache, num_tokens=len(q), sliding_window=None if left is None else left + 1)
+        return PagedKeys(cache, plan.requests, plan.max_keys)
+
+    def _attend(
         self,
         q: Any,
-        data: Any,
+        keys: Keys,
         *args: Any,
-        q_scale: Any,
-        k_scale: Any,
-        v_scale: Any,
+        q_scale: Any = None,
+        sinks: Any = None,
         out: Any,
         lse: Any,
         return_lse: bool,
-        window_left: int | None,
-        sinks: Any,
+        lse_base: str = "log2",
+        lse_layout: str = "NH",
+        default_dtype: Any = None,
+        **changes: Any,
     ) -> Any:
-        plan, settings = self._plan, self._settings
-        if plan is None:
-            raise ValueError("call plan before run")
-        if args:
-            raise NotImplementedError("jaxattn does not implement custom variants, so run takes no more positionals")
-        if window_left not in (None, plan.window_left):
-            raise ValueError(f"window_left is {window_left}, but the plan's is {plan.window_left}")
-        if plan.alibi and sinks is not None:
-            raise NotImplementedError("FlashInfer's ALIBI is not reproduced together with sinks")
+        """`changes` are to the plan's `Scoring`, for this call alone."""
+        plan, settings = self._planned(), self._settings
         check_lse(lse, return_lse)
-        cache = wrap(data, settings.layout, plan.kv_dtype, k_scale, v_scale)
-        plan.check(q, cache)
-        left = distance("window_left", plan.window_left)
-        if not checks.is_traced(plan.batch):
-            if checks.is_traced(q, data):
-                self._captured = True
-            else:
-                plan.batch.validate(cache, num_tokens=len(q), sliding_window=None if left is None else left + 1)
-        result = attend(
+        check_lse_form(lse_base, lse_layout)
+        head_scales = args
+        if settings.takes_sinks and args:
+            if len(args) > 2 or sinks is not None:
+                raise TypeError("after the keys, run takes the sinks, once, and then sm_scale")
+            sinks, head_scales = args[0], ()
+            if len(args) == 2:
+                changes["sm_scale"] = args[1]
+        elif len(args) not in (0, 3):
+            raise NotImplementedError(
+                f"after the keys, run takes by position only scale_q, scale_k and scale_v, got {len(args)} arguments"
+            )
+        if checks.is_traced(q, keys) and not checks.is_traced(plan.requests):
+            self._captured = True
+        dtype = output_dtype(q, out, plan.tensors.out_dtype)
+        result = attend_scored(
             q,
-            cache,
-            plan.batch,
-            causal=plan.causal,
-            scale=plan.scale,
-            window=(left, None),
-            soft_cap=plan.soft_cap,
-            alibi_slopes=_standard_slopes(plan.num_qo_heads) if plan.alibi else None,
+            keys,
+            dataclasses.replace(plan.scoring, **changes),
+            head_scales=head_scales,
+            q_scale=q_scale,
             sinks=sinks,
-            q_scale=query_scale(q, q_scale),
-            out_dtype=output_dtype(q, out, plan.out_dtype),
+            out_dtype=default_dtype if dtype is None else dtype,
             return_lse=return_lse,
-            batch_invariant=settings.batch_invariant,
+            batch_invariant=settings.batch_invariant or plan.batch_invariant,
             backend=settings.backend,
         )
-        return in_base_2(result)
-
-
-def _standard_slopes(heads: int) -> np.ndarray:
-    n = 1 << (heads.bit_length() - 1)
-    return 2.0 ** np.concatenate([-8 * np.arange(1, n + 1) / n, -4 * (2 * np.arange(heads - n) + 1) / n])
+        return in_lse_form(result, lse_base, lse_layout)
