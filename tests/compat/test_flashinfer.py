@@ -61,7 +61,7 @@ def test_signatures_are_those_of_the_installed_package(name):
             assert parameters(getattr(getattr(ours, name), method)) in map(parameters, peers), method
 
 
-@pytest.mark.parametrize("module", ["decode", "page", "prefill"])
+@pytest.mark.parametrize("module", ["attention", "cascade", "decode", "page", "prefill"])
 def test_the_calls_are_in_flashinfers_modules_too(module):
     mine, theirs = (importlib.import_module(f"{package.__name__}.{module}") for package in (ours, flashinfer))
     defined = [name for name in ours.__all__ if hasattr(theirs, name) and home(getattr(theirs, name)) == module]

@@ -1,19 +1,32 @@
-"""FlashInfer's paged attention calls, on JAX arrays. Where FlashInfer changes an argument, its new value is returned.
+"""FlashInfer's attention calls, on JAX arrays. Where FlashInfer changes an argument, its new value is returned.
 
-LSEs are in base 2. Workspaces and maximum lengths are accepted and not needed. An argument that is not implemented
-raises `NotImplementedError` unless it is at its default.
+LSEs are in base 2. An argument that only tunes FlashInfer's kernels is accepted and not needed. One that is not
+implemented raises `NotImplementedError` unless it is at its default. The calls are also in FlashInfer's modules:
+`attention`, `cascade`, `decode`, `page` and `prefill`.
 
 A paged cache is `[pages, 2, P, Hkv, D]`, or a pair of `[pages, P, Hkv, D]`. In the `"HND"` layout, `Hkv` comes before
-`P`. A batch has `B` requests and `T` new tokens.
+`P`. If `P` is 1, its axis may be left out. A batch has `B` requests and `T` new tokens.
 """
 
+from jaxattn.compat.flashinfer.attention import (
+    BatchAttention,
+    BatchAttentionWithAttentionSinkWrapper,
+    BatchDecodeWithAttentionSinkWrapper,
+)
+from jaxattn.compat.flashinfer.cascade import (
+    BatchDecodeWithSharedPrefixPagedKVCacheWrapper,
+    BatchPrefillWithSharedPrefixPagedKVCacheWrapper,
+    MultiLevelCascadeAttentionWrapper,
+    merge_state,
+    merge_state_in_place,
+    merge_states,
+)
 from jaxattn.compat.flashinfer.decode import (
     BatchDecodeWithPagedKVCacheWrapper,
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
     fast_decode_plan,
     single_decode_with_kv_cache,
 )
-from jaxattn.compat.flashinfer.merging import merge_state, merge_state_in_place, merge_states
 from jaxattn.compat.flashinfer.page import append_paged_kv_cache, get_batch_indices_positions, get_seq_lens
 from jaxattn.compat.flashinfer.prefill import (
     BatchPrefillWithPagedKVCacheWrapper,
@@ -24,10 +37,16 @@ from jaxattn.compat.flashinfer.prefill import (
 from jaxattn.compat.flashinfer.trtllm import trtllm_batch_context_with_kv_cache, trtllm_batch_decode_with_kv_cache
 
 __all__ = [
+    "BatchAttention",
+    "BatchAttentionWithAttentionSinkWrapper",
+    "BatchDecodeWithAttentionSinkWrapper",
     "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchDecodeWithSharedPrefixPagedKVCacheWrapper",
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
+    "BatchPrefillWithSharedPrefixPagedKVCacheWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "MultiLevelCascadeAttentionWrapper",
     "append_paged_kv_cache",
     "fast_decode_plan",
     "get_batch_indices_positions",
