@@ -14,8 +14,8 @@ from jaxattn.cache.kv_cache import KVCache
 from jaxattn.core import checks, placement, rules, states
 from jaxattn.core.checks import Indices
 from jaxattn.core.hoist import hoisted
+from jaxattn.core.lengths import ordered, row_owners
 from jaxattn.core.metadata import check_offsets
-from jaxattn.core.ragged import owners, running_maximum
 
 
 @overload
@@ -102,16 +102,25 @@ def cascade_attention(q: ArrayLike, cache: KVCache, batch: Batch, group_start_lo
 @checks.numpy_rules
 def _split(batch: Batch, groups: jax.Array, page_size: int) -> tuple[Batch, Batch]:
     """A batch whose requests are the groups, on their prefixes; and the given requests, on what is left."""
-    starts, lengths, table, groups = jax.tree.leaves(placement.replicated((batch, groups)))
-    lengths = jnp.clip(lengths, 0, min(table.shape[1] * page_size, rules.INT32_MAX))
+    batch, groups = placement.replicated((batch, groups))
+    table, lengths = batch.block_table, batch._lengths()
+    starts, total_lens = ordered(batch.query_start_loc), lengths.total_lens()
     request, column = jnp.arange(len(table), dtype=jnp.int32), jnp.arange(table.shape[1], dtype=jnp.int32)
-    groups, counts = running_maximum(jnp.clip(groups, 0, len(table))), jnp.diff(starts)
-    member = (request >= groups[:-1, None]) & (request < groups[1:, None]) & (counts > 0)  # [G, B]
-    leader, group = member.argmax(axis=1), owners(groups[1:], request)
+    group, in_a_group = row_owners(groups, len(table))
+    member = in_a_group & (jnp.diff(starts) > 0)
 
-    same = (table == table[leader[group]]) & (column < ((lengths - counts) // page_size)[:, None])
+    def least_in_each_group(values: jax.Array) -> jax.Array:
+        return jax.ops.segment_min(jnp.where(member, values, rules.INT32_MAX), group, len(groups) - 1)
+
+    sizes = jax.ops.segment_sum(member.astype(jnp.int32), group, len(groups) - 1)
+    leader = jnp.minimum(least_in_each_group(request), len(table) - 1)
+    same = (table == table[leader[group]]) & (column < (lengths.contexts() // page_size)[:, None])
+    # Moving its table left would bring keys into reach that a request has no pages for.
+    same &= (total_lens <= min(len(column) * page_size, rules.INT32_MAX))[:, None]
     in_common = jnp.where(same, len(column), column).min(axis=1)
-    pages = jnp.where(member.sum(axis=1) > 1, jnp.where(member, in_common, len(column)).min(axis=1), 0)
-    skipped = jnp.where(member[group, request], pages[group], 0)
+    pages = jnp.where(sizes > 1, least_in_each_group(in_common), 0)
+
+    skipped = jnp.where(member, pages[group], 0)
     rest = table.at[request[:, None], skipped[:, None] + column].get(mode="clip")
-    return Batch(starts[groups], pages * page_size, table[leader]), Batch(starts, lengths - skipped * page_size, rest)
+    prefixes = Batch(starts[jnp.minimum(ordered(groups), len(table))], pages * page_size, table[leader])
+    return prefixes, Batch(starts, total_lens - skipped * page_size, rest)

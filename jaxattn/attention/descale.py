@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jaxattn.core import checks, fp8, rules
 from jaxattn.core.checks import Floats
+from jaxattn.core.lengths import row_owners
 from jaxattn.core.pool import FLOAT_DTYPES
-from jaxattn.core.ragged import owners
 
 
 class Descales(NamedTuple):
@@ -49,5 +49,5 @@ def per_row(descale: jax.Array, starts: jax.Array, shape: tuple[int, ...]) -> ja
     """`[T, H, 1]`, for an array of `shape` whose rows belong to requests by `starts`."""
     if not descale.size:
         return jnp.ones((*shape[:2], 1), jnp.float32)
-    rows = descale[owners(starts[1:], jnp.arange(shape[0], dtype=jnp.int32))]
+    rows = descale[row_owners(starts, shape[0]).request]
     return jnp.repeat(rows, shape[1] // descale.shape[1], axis=1)[..., None]

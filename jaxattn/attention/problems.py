@@ -9,10 +9,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxattn.attention.tree import with_tree
-from jaxattn.backends.problem import Lengths, Pages, Problem
+from jaxattn.backends.problem import Pages, Problem
 from jaxattn.cache import Batch, KVCache
 from jaxattn.core import checks, options, placement, rules
 from jaxattn.core.checks import Floats, Indices
+from jaxattn.core.lengths import Lengths
 from jaxattn.core.masks import Mask
 from jaxattn.core.metadata import check_offsets
 from jaxattn.core.options import OPTIONS, VARLEN_OPTIONS, Given, Option, Options
@@ -27,8 +28,7 @@ def paged_problem(
     checks.instance("batch", batch, Batch)
     pages = cache._layer(layer)
     q = _parse_queries(q, pages.pool)
-    max_keys = min(batch.max_pages * pages.pool.page_size, rules.INT32_MAX)
-    lengths = Lengths(batch.query_start_loc, batch.seq_lens, None, num_tokens=q.shape[0], max_keys=max_keys)
+    lengths = batch._lengths(q.shape[0], batch.max_pages * pages.pool.page_size)
     checked = _parse_options(given, OPTIONS, q, batch.num_requests, cache.num_kv_heads)
     return _problem(q, pages, batch.block_table, lengths, checked)
 

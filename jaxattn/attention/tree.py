@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.backends.problem import Lengths
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.core import checks, placement, rules
 from jaxattn.core.checks import Indices
 from jaxattn.core.hoist import hoisted
+from jaxattn.core.lengths import Lengths, row_owners
 from jaxattn.core.masks import Mask, TreeRow
 from jaxattn.core.metadata import check_tree_positions
-from jaxattn.core.ragged import owners
 from jaxattn.core.rules import MAX_TREE_TOKENS
 
 
@@ -35,10 +34,10 @@ def with_tree(mask: Mask, lengths: Lengths, tree_mask: jax.Array, positions: jax
 @checks.numpy_rules
 def _table(left: int | None, lengths: Lengths, mask: jax.Array, positions: jax.Array | None) -> jax.Array:
     lengths, mask, positions = placement.replicated((lengths, mask, positions))
-    starts, query_lens, key_lens = lengths.spans()
+    starts, query_lens, _ = lengths.spans()
     token, column = jnp.arange(len(mask), dtype=jnp.int32), jnp.arange(MAX_TREE_TOKENS, dtype=jnp.int32)
-    request, width = owners(starts + query_lens, token), mask.shape[1]
-    start, count, context = starts[request], query_lens[request], (key_lens - query_lens)[request]
+    request, width = row_owners(lengths.query_start_loc, len(mask)).request, mask.shape[1]
+    start, count, context = starts[request], query_lens[request], lengths.contexts()[request]
     seen = jnp.pad(mask, ((0, 0), (0, MAX_TREE_TOKENS - width))) & (column < count[:, None])
     depth = seen.sum(axis=1, dtype=jnp.int32) - 1 if positions is None else positions - context
     position = context + jnp.clip(depth, 0, width - 1)
@@ -82,8 +81,8 @@ def keep_path(cache: KVCache, batch: Batch, path: Indices) -> KVCache:
     chosen = checks.indices("path", path, 2)
     if len(chosen) != batch.num_requests:
         raise ValueError(f"path must have shape [{batch.num_requests}, n], got {chosen.shape}")
-    counts = jnp.diff(batch.query_start_loc)
     if checks.checking() or not checks.is_traced(chosen, batch):
+        _, counts, _ = batch._lengths().spans()
         checks.on_host(_check_path, chosen, counts)
     if not chosen.size:
         return cache
@@ -93,8 +92,9 @@ def keep_path(cache: KVCache, batch: Batch, path: Indices) -> KVCache:
 @functools.partial(jax.jit, static_argnums=2)
 def _path_slots(batch: Batch, path: jax.Array, page_size: int) -> tuple[jax.Array, jax.Array]:
     batch, path = placement.replicated((batch, path))
-    counts, rank = jnp.diff(batch.query_start_loc)[:, None], jnp.arange(path.shape[1], dtype=jnp.int32)[None]
-    context, request = batch.seq_lens[:, None] - counts, jnp.arange(len(path))[:, None]
+    lengths = batch._lengths()
+    counts, context = lengths.spans()[1][:, None], lengths.contexts()[:, None]
+    request, rank = jnp.indices(path.shape, jnp.int32, sparse=True)
     moves = (path >= 0) & (path < counts) & (rank < counts) & (path != rank)
     source, target = (batch._slots_at(request, context + index, moves, page_size).ravel() for index in (path, rank))
     return source, jnp.where(source < 0, -1, target)

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.core import fp8
+from jaxattn.core.lengths import Lengths
 from jaxattn.core.masks import Mask
 from jaxattn.core.options import BY_NAME, Options
 from jaxattn.core.pool import Pool, PoolData
 from jaxattn.core.pytrees import static_field
-from jaxattn.core.ragged import running_maximum
 from jaxattn.core.sharding import CacheSharding
 
 type Result = tuple[jax.Array, jax.Array | None]  # the output, and the LSE, which may be None unless it was asked for
@@ -52,35 +52,6 @@ class Pages:
     def scales(self) -> tuple[jax.Array, jax.Array]:
         k, v = (x.at[self.layer].get(mode="clip") if x.ndim else x for x in (self.k_scale, self.v_scale))
         return k, v
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Lengths:
-    """All that a schedule depends on. Exactly one of `seq_lens` and `key_start_loc` is given."""
-
-    query_start_loc: jax.Array  # int32 [B + 1]
-    seq_lens: jax.Array | None  # int32 [B]
-    key_start_loc: jax.Array | None  # int32 [B + 1]
-    num_tokens: int = static_field()
-    max_keys: int = static_field()
-    keys_beyond: jax.Array | None = None  # int32 [B]: later keys that another device has, which move the queries on
-
-    @property
-    def num_requests(self) -> int:
-        return self.query_start_loc.shape[0] - 1
-
-    def spans(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Each request's first query row, query length and key length, forced into range whatever was passed."""
-        starts = running_maximum(jnp.clip(self.query_start_loc, 0, self.num_tokens))
-        key_lens = self.seq_lens if self.key_start_loc is None else jnp.diff(self.key_start_loc)
-        assert key_lens is not None
-        return starts[:-1], jnp.diff(starts), jnp.clip(key_lens, 0, self.max_keys)
-
-    def contexts(self) -> jax.Array:
-        """The position of each request's first new token."""
-        _, query_lens, key_lens = self.spans()
-        return key_lens - query_lens + (0 if self.keys_beyond is None else self.keys_beyond)
 
 
 @jax.tree_util.register_dataclass

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxattn.cache import tables
 from jaxattn.core import checks, placement, rules
 from jaxattn.core.checks import Indices
-from jaxattn.core.metadata import check_batch, check_offsets, first_true
-from jaxattn.core.ragged import first_above, offsets
+from jaxattn.core.lengths import Lengths
+from jaxattn.core.metadata import check_batch
 from jaxattn.core.serialisation import exportable
 
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ class Batch:
 
     Attributes:
         query_start_loc: int32 `[B + 1]`. Request `b` owns query rows `query_start_loc[b]` up to
-            `query_start_loc[b + 1]`. Rows that no request owns are padding.
+            `query_start_loc[b + 1]`. Rows that no request owns are padding. An offset counts as the largest so
+            far, so spare ones may be 0 or -1.
         seq_lens: int32 `[B]`. Each request's number of keys, this step's tokens included.
         block_table: int32 `[B, max_pages]`. Each request's pages in position order. Spare entries are ignored.
     """
@@ -69,7 +71,8 @@ class Batch:
         Args:
             query_lens: `[B]`: each request's number of new tokens.
             seq_lens: `[B]`: its number of keys, the new tokens included.
-            block_table: `[B, max_pages]`, or a list of page lists of different lengths.
+            block_table: `[B, max_pages]`, or a list of page lists of different lengths. The table is padded with
+                -1, so a token for which a list has no page gets no slot.
             max_requests: Pads the batch to this many requests, so that one compilation serves every step.
             max_pages: Pads the table to this many columns.
 
@@ -79,21 +82,20 @@ class Batch:
         """
         query_lens = checks.narrowable("query_lens", query_lens, 1)
         seq_lens = checks.narrowable("seq_lens", seq_lens, 1)
-        table = checks.narrowable("block_table", _rectangular(block_table), 2)
-        if not len(query_lens) == len(seq_lens) == len(table):
+        table = tables.from_lists(block_table, max_requests, max_pages)
+        listed = len(block_table)  # type: ignore[arg-type]
+        if not len(query_lens) == len(seq_lens) == listed:
             raise ValueError(
                 "query_lens, seq_lens and block_table must have one entry per request; "
-                f"got {len(query_lens)}, {len(seq_lens)} and {len(table)}"
+                f"got {len(query_lens)}, {len(seq_lens)} and {listed}"
             )
         if isinstance(query_lens, np.ndarray) and (query_lens < 0).any():
             raise ValueError(
                 f"request {query_lens.argmin()}: query_lens is {query_lens.min()}, but must not be negative"
             )
-        rows = _spare("max_requests", max_requests, table.shape[0])
-        columns = _spare("max_pages", max_pages, table.shape[1])
-        xp = jnp if checks.is_traced(query_lens, seq_lens, table) else np  # NumPy compiles nothing per shape
-        starts = xp.cumsum(xp.pad(query_lens, (1, rows)))
-        return cls(starts, xp.pad(seq_lens, (0, rows)), xp.pad(table, ((0, rows), (0, columns))))
+        spare = len(table) - listed
+        xp = jnp if checks.is_traced(query_lens, seq_lens) else np  # NumPy compiles nothing per shape
+        return cls(xp.cumsum(xp.pad(query_lens, (1, spare))), xp.pad(seq_lens, (0, spare)), table)
 
     @classmethod
     def from_csr(
@@ -120,23 +122,7 @@ class Batch:
             >>> Batch.from_csr([0, 3, 4], [0, 2, 3], [7, 2, 5], [2, 3], page_size=4).seq_lens.tolist()
             [6, 3]
         """
-        indptr = checks.indices("indptr", indptr, 1)
-        indices = checks.indices("indices", indices, 1)
-        last_page_len = checks.indices("last_page_len", last_page_len, 1)
-        page_size = checks.static_int("page_size", page_size, minimum=1)
-        if len(indptr) != len(last_page_len) + 1:
-            raise ValueError(
-                f"indptr and last_page_len must have shapes [B + 1] and [B]; got {indptr.shape}, {last_page_len.shape}"
-            )
-        if checks.is_traced(indptr, last_page_len):
-            width = len(indices) if max_pages is None else checks.static_int("max_pages", max_pages, minimum=0)
-        else:
-            longest = _check_csr(np.asarray(indptr), len(indices), np.asarray(last_page_len), page_size)
-            width = longest + _spare("max_pages", max_pages, longest)
-        counts, column = jnp.diff(indptr), jnp.arange(width, dtype=jnp.int32)[None]
-        pages = jnp.append(indices, 0).at[indptr[:-1, None] + column].get(mode="clip")
-        seq_lens = jnp.where(counts > 0, (counts - 1) * page_size + last_page_len, 0)
-        return cls(query_start_loc, seq_lens, jnp.where(column < counts[:, None], pages, 0))
+        return cls(query_start_loc, *tables.from_csr(indptr, indices, last_page_len, page_size, max_pages))
 
     @classmethod
     def stack(cls, batches: Sequence["Batch"], tokens_each: int, pages_each: int) -> Self:
@@ -155,24 +141,21 @@ class Batch:
         tokens = checks.static_int("tokens_each", tokens_each, minimum=1)
         pages = checks.static_int("pages_each", pages_each, minimum=1)
         xp = jnp if checks.is_traced(batches) else np
-        starts, lengths, tables = (xp.stack([getattr(batch, name) for batch in batches]) for name in _FIELDS)
-        if xp is np and ((starts[:, 0] != 0).any() or starts.max() > tokens or tables.max(initial=0) >= pages):
+        starts, lengths, ids = (xp.stack([getattr(batch, name) for batch in batches]) for name in _FIELDS)
+        if xp is np and ((starts[:, 0] != 0).any() or starts.max() > tokens or ids.max(initial=0) >= pages):
             raise ValueError(f"each batch must have rows from 0 to at most {tokens}, and pages below {pages}")
         device = np.arange(len(batches))[:, None]
-        tables = xp.where((tables < 0) | (tables >= pages), -1, tables + device[..., None] * pages)
-        tables = xp.pad(tables, ((0, 0), (0, 1), (0, 0)))
-        starts = xp.append(starts + device * tokens, len(batches) * tokens)
-        return cls(starts, xp.pad(lengths, ((0, 0), (0, 1))).ravel(), tables.reshape(len(starts) - 1, tables.shape[2]))
+        ids = xp.where((ids < 0) | (ids >= pages), tables.NO_PAGE, ids + device[..., None] * pages)
+        ids = xp.pad(ids, ((0, 0), (0, 1), (0, 0)), constant_values=tables.NO_PAGE)
+        # A bad offset must not reach into another device's rows.
+        starts = xp.append(xp.clip(starts, 0, tokens) + device * tokens, len(batches) * tokens)
+        return cls(starts, xp.pad(lengths, ((0, 0), (0, 1))).ravel(), ids.reshape(len(starts) - 1, ids.shape[2]))
 
     def to_csr(self, page_size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
         """FlashInfer's `(indptr, indices, last_page_len)`. `indices` has `B * max_pages` entries and ends in zeros."""
         page_size = checks.static_int("page_size", page_size, minimum=1)
-        counts = -(-self.seq_lens // page_size)
-        indptr, column = offsets(counts), jnp.arange(self.max_pages, dtype=jnp.int32)[None]
-        size = self.block_table.size
-        places = jnp.where(column < counts[:, None], indptr[:-1, None] + column, size)
-        indices = jnp.zeros(size, jnp.int32).at[places].set(self.block_table, mode="drop")
-        return indptr, indices, jnp.where(self.seq_lens > 0, (self.seq_lens - 1) % page_size + 1, 0)
+        _, _, key_lens = self._lengths(max_keys=self.max_pages * page_size).spans()
+        return tables.to_csr(key_lens, self.block_table, page_size)
 
     @property
     def num_requests(self) -> int:
@@ -213,16 +196,8 @@ class Batch:
         real &= (page >= 0) & (page < rules.INT32_MAX // page_size)
         return jnp.where(real, page * page_size + token, -1)
 
-    def _locate(self, num_tokens: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Each row's request and position, and whether it has any."""
-        token = jnp.arange(num_tokens, dtype=jnp.int32)
-        starts, ends = self.query_start_loc[:-1], self.query_start_loc[1:]
-        if not self.num_requests:
-            return token, jnp.zeros_like(token), token < 0
-        first = first_above(ends, token)
-        request = jnp.minimum(first, self.num_requests - 1)
-        real = (token >= starts[0]) & (first < self.num_requests) & (self.seq_lens[request] > 0)
-        return request, jnp.where(real, token + (self.seq_lens - ends)[request], 0), real
+    def _lengths(self, num_tokens: int = rules.INT32_MAX, max_keys: int = rules.INT32_MAX) -> Lengths:
+        return Lengths(self.query_start_loc, self.seq_lens, None, num_tokens, min(max_keys, rules.INT32_MAX))
 
     def validate(self, cache: "KVCache", *, num_tokens: int | None = None, sliding_window: int | None = None) -> None:
         """Raise a `ValueError` that names the first request whose rows or pages do not exist.
@@ -254,35 +229,12 @@ class Batch:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _positions(batch: Batch, num_tokens: int) -> jax.Array:
-    return placement.replicated(batch)._locate(num_tokens)[1]
+    _, position = placement.replicated(batch)._lengths(num_tokens).positions()
+    return position
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _slots(batch: Batch, num_tokens: int, page_size: int) -> jax.Array:
     whole = placement.replicated(batch)
-    return whole._slots_at(*whole._locate(num_tokens), page_size)
-
-
-def _check_csr(indptr: np.ndarray, num_indices: int, last_page_len: np.ndarray, page_size: int) -> int:
-    """Returns the length of the longest page list."""
-    check_offsets("indptr", indptr, num_indices)
-    counts = np.diff(indptr)
-    if (request := first_true((counts > 0) & ((last_page_len < 1) | (last_page_len > page_size)))) is not None:
-        raise ValueError(
-            f"request {request}: last_page_len is {last_page_len[request]}, but must be from 1 to {page_size}"
-        )
-    return int(counts.max(initial=0))
-
-
-def _spare(name: str, size: int | None, needed: int) -> int:
-    return 0 if size is None else checks.static_int(name, size, minimum=needed) - needed
-
-
-def _rectangular(table: Indices) -> Indices:
-    """Pad a list of page lists with zeros."""
-    if not isinstance(table, list | tuple) or not all(hasattr(row, "__len__") for row in table):
-        return table
-    if not table:
-        return np.zeros((0, 0), np.int32)
-    width = max(map(len, table))
-    return [list(row) + [0] * (width - len(row)) for row in table]
+    rows, position = whole._lengths(num_tokens).positions()
+    return whole._slots_at(rows.request, position, rows.owned, page_size)

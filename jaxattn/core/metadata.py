@@ -44,10 +44,11 @@ def check_batch(
     outside = used & ((table < 0) | (table >= num_pages))
     if outside.any():
         request, column = np.argwhere(outside)[0]
-        raise ValueError(
-            f"request {request}: block_table[{request}, {column}] is {table[request, column]}, "
-            f"but the cache has pages 0 to {num_pages - 1}"
-        )
+        page = table[request, column]
+        problem = f"the cache has pages 0 to {num_pages - 1}"
+        if page == -1:
+            problem = f"its {seq_lens[request]} keys need a page there, at {page_size} to a page"
+        raise ValueError(f"request {request}: block_table[{request}, {column}] is {page}, but {problem}")
 
 
 def check_in_cache(name: str, values: np.ndarray, *, size: int, padded: bool = False) -> None:

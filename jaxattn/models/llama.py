@@ -17,6 +17,7 @@ from jaxattn.attention.cascade import cascade_attention
 from jaxattn.backends.registry import BackendName
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
+from jaxattn.core.lengths import ordered
 from jaxattn.core.pytrees import static_field
 from jaxattn.core.sharding import CacheSharding
 from jaxattn.models.config import Config
@@ -129,7 +130,7 @@ class Llama:
 
             (x, cache, _), _ = lax.scan(scan_block, (x, cache, jnp.int32(0)), self.layers)
         if rows is None:
-            rows = jnp.maximum(batch.query_start_loc[1:] - 1, 0)
+            rows = jnp.maximum(ordered(batch.query_start_loc)[1:] - 1, 0)
         last = self._norm(x[rows], self.final_norm)
         return cache, _matmul("th,vh->tv", last, self.embedding if self.head is None else self.head)
 

@@ -8,13 +8,13 @@ from jax.typing import ArrayLike
 
 from jaxattn.attention.problems import paged_problem
 from jaxattn.backends.planning.schedule import PIECE_OVERHEAD, Job, Piece, Plan, Schedule
-from jaxattn.backends.problem import Lengths
 from jaxattn.backends.protocol import TiledBackend
 from jaxattn.backends.registry import GPU_BACKENDS
 from jaxattn.backends.selection import choose, load
 from jaxattn.backends.target import Gpu, Target
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
+from jaxattn.core.lengths import Lengths
 from jaxattn.offline.devices import card
 
 

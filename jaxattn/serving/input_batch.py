@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.core import checks
-from jaxattn.core.ragged import owners
+from jaxattn.core.lengths import ordered, row_owners
 from jaxattn.serving.input_buffers import InputBatch, InputBuffers
 
 __all__ = [
@@ -243,9 +243,8 @@ class _Spread(NamedTuple):
 
 def _spread(starts: Array, size: int) -> _Spread:
     """Whose each of `size` places is."""
-    places = jnp.arange(size, dtype=jnp.int32)
-    entry = owners(starts[1:], places)
-    return _Spread(entry, places - starts[entry], (places >= starts[0]) & (places < starts[-1]))
+    entry, real = row_owners(starts, size)
+    return _Spread(entry, jnp.arange(size, dtype=jnp.int32) - starts[entry], real)
 
 
 def _offsets(name: str, starts: Array, idx_mapping: Array) -> Array:
@@ -254,7 +253,7 @@ def _offsets(name: str, starts: Array, idx_mapping: Array) -> Array:
     starts = checks.indices(name, starts, 1)
     if not count or len(starts) <= count:
         raise ValueError(f"idx_mapping must have B > 0 entries and {name} B + 1; got {count} and {len(starts)}")
-    return starts[: count + 1]
+    return ordered(starts[: count + 1])
 
 
 def _set(array: Array, index: Array, values: Array) -> Array:

@@ -15,6 +15,7 @@ from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.core import checks, fp8, rules
 from jaxattn.core.checks import Floats, Indices
+from jaxattn.core.lengths import ordered
 from jaxattn.core.options import OPTIONS, pick
 from jaxattn.core.pool import FLOAT_DTYPES, QUERY_DTYPES
 from jaxattn.core.pytrees import static_field
@@ -148,7 +149,8 @@ class Attention:
                 cache = cache.write(new[0], new[1], slots, layer=layer, backend=self.backend)
             attention = functools.partial(paged_attention, cache=cache, batch=batch, layer=layer)
         else:
-            starts: dict[str, Any] = {"query_start_loc": batch.query_start_loc, "key_start_loc": writer.query_start_loc}
+            key_starts = ordered(writer.query_start_loc)  # they are rows too, and are read as rows are
+            starts: dict[str, Any] = {"query_start_loc": batch.query_start_loc, "key_start_loc": key_starts}
             attention = functools.partial(varlen_attention, **_as_stored(cache, layer, *new), **starts)
         result = descales.attend(attention, queries, batch.query_start_loc, **options)
         if not return_lse:

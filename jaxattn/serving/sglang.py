@@ -102,7 +102,7 @@ def make_step(
         raise ValueError(f"out_cache_loc must have num_tokens = {size} entries, got {len(slots)}")
 
     width = _table_width(slots_of.shape, rows, lengths, page_size, max_pages)
-    first_slots = slots_of.at[rows[:, None], jnp.arange(width)[None] * page_size].get(mode="fill", fill_value=0)
+    first_slots = slots_of.at[rows[:, None], jnp.arange(width)[None] * page_size].get(mode="fill", fill_value=-1)
     lengths = jnp.where((rows >= 0) & (rows < len(slots_of)), lengths, 0)
     batch = Batch(offsets(queries), lengths, first_slots // page_size)
     slots = batch.slots(size, page_size) if slots is None else slots
@@ -176,4 +176,4 @@ def _table_width(
 
 
 def _translate(mapping: jax.Array, slots: jax.Array) -> jax.Array:
-    return jnp.where(slots < 0, -1, mapping.at[slots].get(mode="fill", fill_value=0))
+    return jnp.where(slots < 0, -1, mapping.at[slots].get(mode="fill", fill_value=-1))

@@ -11,6 +11,7 @@ import numpy as np
 from jaxattn.cache.batch import Batch
 from jaxattn.core import checks
 from jaxattn.core.checks import Indices
+from jaxattn.core.lengths import ordered
 from jaxattn.core.metadata import first_true
 from jaxattn.core.ragged import offsets
 from jaxattn.core.serialisation import exportable
@@ -158,12 +159,13 @@ class Step:
     @property
     def query_lens(self) -> jax.Array:
         """Each request's number of new tokens, as int32 `[B]`."""
-        return jnp.diff(self.batch.query_start_loc)
+        _, query_lens, _ = self.batch._lengths(self.num_tokens).spans()
+        return query_lens
 
     @property
     def seq_start_loc(self) -> jax.Array:
         """int32 `[B + 1]`: the offsets of the requests' lengths."""
-        return offsets(self.batch.seq_lens)
+        return offsets(self.batch._lengths().total_lens())
 
     @property
     def max_query_len(self) -> jax.Array:
@@ -202,7 +204,7 @@ class Step:
             num_prefills: How many of the requests, from the first, are prefills.
             num_prefill_tokens: How many tokens those have. It is needed only under `jax.jit`.
         """
-        requests, starts = self.batch.num_requests, self.batch.query_start_loc
+        requests, starts = self.batch.num_requests, ordered(self.batch.query_start_loc)
         if checks.static_int("num_prefills", num_prefills, minimum=0) > requests:
             raise ValueError(f"num_prefills is {num_prefills}, but the step has {requests} requests")
         actual = starts[num_prefills]
@@ -225,12 +227,12 @@ class Step:
 
         tokens, encoder = slice(first_token, stop_token), self.encoder
         if encoder:
-            starts, slots = encoder.batch.query_start_loc, encoder.slots
+            starts, slots = ordered(encoder.batch.query_start_loc), encoder.slots
             if not prefill:
                 starts, slots = jnp.zeros_like(starts), slots[:0]
             encoder = Encoder(cut(encoder.batch, starts), slots)
         return Step(
-            batch=cut(self.batch, self.batch.query_start_loc - first_token),
+            batch=cut(self.batch, ordered(self.batch.query_start_loc) - first_token),
             slots=self.slots[tokens],
             positions=self.positions[tokens],
             windowed=self.windowed and self.windowed._part(first, stop, first_token, stop_token, prefill=prefill),

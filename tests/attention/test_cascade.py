@@ -49,6 +49,25 @@ def test_32_requests_read_a_prefix_of_8192_once():
     assert_close(out, np.asarray(ja.paged_attention(q, cache, batch, out_dtype="f4"), np.float64), 1e-2)
 
 
+@pytest.mark.long
+def test_memory_is_linear_in_the_number_of_requests():
+    """A bit for each pair of a request and a group would take 1 KiB a request."""
+    requests = 16384
+    rows = np.arange(requests + 1, dtype=np.int32)
+    batch = ja.Batch(rows, np.full(requests, 40), np.zeros((requests, 4), np.int32))
+    arguments = np.zeros((requests, 1, 16), np.float32), ja.KVCache.zeros(4, 16, 1, 16), batch, rows[::2]
+    memory = jax.jit(ja.cascade_attention).lower(*arguments).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 512 * requests
+
+
+@pytest.mark.long
+def test_a_length_beyond_the_table_gives_what_plain_attention_gives():
+    cache = ja.KVCache.wrap(jax.random.normal(jax.random.key(0), (4, 2, 4, 1, 16)))
+    q, batch = np.ones((3, 1, 16), np.float32), ja.Batch([0, 1, 3], [7, 13], [[0, 1], [0, 2]])
+    got, want = jax.jit(lambda b: (ja.cascade_attention(q, cache, b, [0, 2]), ja.paged_attention(q, cache, b)))(batch)
+    np.testing.assert_allclose(got, want, atol=1e-6)
+
+
 def test_refusals():
     case = Case([(1, 9), (1, 9)], dim=16)
     arguments = case.q, case.cache(), case.batch()

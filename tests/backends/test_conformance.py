@@ -392,6 +392,25 @@ def test_bad_metadata_does_no_damage_to_others(backend):
     assert_close(out[:1], want[:1], 1e-2)
 
 
+@pytest.mark.parametrize("options", [{}, {"sliding_window": 9}], ids=["plain", "window"])
+def test_rows_past_q_and_keys_past_the_table_move_no_position(backend, options):
+    """With q = 0, a row's LSE counts the keys that it sees."""
+    case = Case([(6, 32), (1, 32), (20, 32), (1, 32)], **small(backend))
+    q, capacity = jnp.zeros_like(case.q), case.table.shape[1] * 16
+    table = np.tile(case.table[:, :1], case.table.shape[1])
+    attend = jax.jit(lambda b: ja.paged_attention(q, case.cache(), b, return_lse=True, backend=backend, **options))
+    for starts, lens in [
+        ([0, 6, 7, 27, 33], [capacity + 2, 2**31 - 1, capacity + 12, 30]),
+        ([0, 6, 2**31 - 1, 27, 28], [32, 32, 32, 32]),
+        ([0, 6, 7, 0, -1], [3, 32, 32, 32]),
+    ]:
+        batch = ja.Batch(starts, lens, table)
+        position, owned = np.asarray(batch.positions(len(q)), np.int64), np.arange(len(q)) < max(starts)
+        first = np.maximum(position + 1 - options.get("sliding_window", 2**40), 0)
+        seen = np.clip(np.minimum(position + 1, capacity) - first, 0, None) * owned
+        np.testing.assert_array_equal(np.exp(attend(batch)[1][:, 0]).round(), seen)
+
+
 def test_a_layer_that_does_not_exist_is_neither_read_nor_written(backend):
     case = Case([(1, 9)], num_layers=2, layer=1, **small(backend))
 

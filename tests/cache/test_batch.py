@@ -1,4 +1,5 @@
 import functools
+import tracemalloc
 
 import jax
 import numpy as np
@@ -8,7 +9,7 @@ import jaxattn as ja
 
 pytestmark = pytest.mark.floor
 
-TABLE, LENS, STARTS = [[7, 2], [5, 9], [0, 0], [1, 0]], [6, 8, 0, 1], [0, 3, 4, 4, 5]
+TABLE, LENS, STARTS = [[7, 2], [5, 9], [-1, -1], [1, -1]], [6, 8, 0, 1], [0, 3, 4, 4, 5]
 CSR = [0, 2, 4, 4, 5], [7, 2, 5, 9, 1, 0, 0, 0], [2, 4, 0, 1]
 
 
@@ -27,6 +28,41 @@ def test_tokens_without_a_page_get_no_slot():
     assert batch.slots(6, 4).tolist() == [-1, -1, 12, -1, -1, -1]
 
 
+SHORT_LISTS = {
+    "lists": lambda: ja.Batch.from_lengths([1, 1], [6, 5], [[0, 1], [2]]),
+    "traced lists": lambda: jax.jit(lambda pages: ja.Batch.from_lengths([1, 1], [6, 5], pages))([[0, 1], [2]]),
+    "csr": lambda: jax.jit(lambda last: ja.Batch.from_csr([0, 1, 2], [0, 2, 3], [0, 1, 2], last, 4))(np.array([2, 5])),
+}
+
+
+@pytest.mark.parametrize("name", SHORT_LISTS)
+def test_a_short_list_of_pages_is_not_made_up_with_another_requests(name):
+    batch = SHORT_LISTS[name]()
+    assert batch.slots(2, 4).tolist() == [5, -1]
+    with pytest.raises(ValueError, match=r"request 1: block_table\[1, 1\] is -1, but its 5 keys need a page there"):
+        batch.validate(ja.KVCache.zeros(3, 4, 1, 16))
+
+
+def test_nor_is_a_table_that_is_widened():
+    assert ja.Batch.from_lengths([1], [5], np.array([[2]], np.uint8), max_pages=2).slots(1, 4).tolist() == [-1]
+
+
+def test_a_bad_length_does_not_move_the_other_lists_of_a_csr():
+    indptr, indices, last_page_len = ja.Batch([0, 1, 2, 3], [-9, 99, 5], [[1, 2], [3, 4], [5, 6]]).to_csr(4)
+    assert lists((indptr, indices, last_page_len)) == [[0, 0, 2, 4], [3, 4, 5, 6, 0, 0], [0, 4, 1]]
+
+
+def test_one_long_list_of_pages_is_not_paid_for_in_every_row():
+    """Padding each list in Python would take 8 bytes an entry, and as many again to convert them."""
+    pages = [list(range(127, 8127)), *([page] for page in range(127))]
+    tracemalloc.start()
+    batch = ja.Batch.from_lengths([1] * 128, [8000] + [1] * 127, pages)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2.5 * batch.block_table.nbytes
+    assert batch.slots(128, 1).tolist() == [8126, *range(127)]
+
+
 def test_the_last_slot_of_the_largest_pool():
     assert ja.Batch([0, 1], [1], [[2**31 - 2]]).slots(1, 1).tolist() == [2**31 - 2]
 
@@ -38,12 +74,12 @@ def test_constructors(jit):
     from_csr = jit(lambda *csr: ja.Batch.from_csr(STARTS, *csr, 4, max_pages=2))
     assert lists(from_csr(*map(np.array, CSR))) == lists(batch)
     from_lengths = jit(lambda *x: ja.Batch.from_lengths(*x, max_requests=3, max_pages=3))
-    padded = [[0, 3, 4, 4], [6, 3, 0], [[7, 2, 0], [5, 0, 0], [0, 0, 0]]]
+    padded = [[0, 3, 4, 4], [6, 3, 0], [[7, 2, -1], [5, -1, -1], [-1, -1, -1]]]
     assert lists(from_lengths([3, 1], [6, 3], [[7, 2], [5]])) == padded
 
 
 def test_a_slice_of_csr_need_not_start_at_zero():
-    assert lists(ja.Batch.from_csr([0, 1, 2], CSR[0][1:4], CSR[1], CSR[2][1:3], 4))[1:] == [[8, 0], [[5, 9], [0, 0]]]
+    assert lists(ja.Batch.from_csr([0, 1, 2], CSR[0][1:4], CSR[1], CSR[2][1:3], 4))[1:] == [[8, 0], [[5, 9], [-1, -1]]]
 
 
 def test_a_batch_keeps_its_values_when_the_host_buffer_is_reused():

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxattn.backends.problem import Problem, Result
-from jaxattn.core.ragged import owners
+from jaxattn.core.lengths import row_owners
 from jaxattn.core.states import merge
 
 type _Backend = Callable[[Problem], Result]
@@ -55,17 +55,17 @@ def _close_gaps(table: jax.Array, boundary: jax.Array) -> jax.Array:
 def _attend_to_run(run: _Backend, problem: Problem, table: jax.Array, chosen: jax.Array) -> _State:
     """`chosen` marks consecutive columns in each row of `table`."""
     page_size, lengths = problem.pages.pool.page_size, problem.lengths
-    starts, query_lens, key_lens = lengths.spans()
+    _, _, key_lens = lengths.spans()
     column = jnp.arange(table.shape[1], dtype=jnp.int32)
     stop = jnp.where(chosen, column + 1, 0).max(axis=1, initial=0)
     first = jnp.minimum(jnp.where(chosen, column, len(column)).min(axis=1, initial=len(column)), stop)
     skipped, end = first * page_size, jnp.minimum(stop * page_size, key_lens)
-    request = owners(starts + query_lens, jnp.arange(lengths.num_tokens, dtype=jnp.int32))
+    request, _ = row_owners(lengths.query_start_loc, lengths.num_tokens)
     out, lse = run(
         dataclasses.replace(
             problem,
             block_table=jnp.take_along_axis(table, first[:, None] + column, axis=1, mode="clip"),
-            lengths=dataclasses.replace(lengths, seq_lens=end - skipped, keys_beyond=key_lens - end),
+            lengths=dataclasses.replace(lengths, seq_lens=end - skipped, keys_beyond=lengths.total_lens() - end),
             options=dataclasses.replace(problem.options, sinks=None, out_dtype=jnp.dtype(jnp.float32), return_lse=True),
             mask=problem.mask.without_first_keys(skipped[request]),
         )

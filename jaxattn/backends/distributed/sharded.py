@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jaxattn.backends.distributed import context
 from jaxattn.backends.problem import Pages, Problem, Result
 from jaxattn.core.checks import numpy_rules
+from jaxattn.core.lengths import ordered, row_owners
 from jaxattn.core.options import BY_NAME
 from jaxattn.core.pool import PoolData
 from jaxattn.core.sharding import CacheSharding
@@ -28,6 +29,9 @@ def attend(run: Callable[[Problem], Result], problem: Problem) -> Result:
     assert sharding and problem.block_table is not None
     heads, requests = sharding.heads, sharding.requests
     _check_shares(sharding, tokens=lengths.num_tokens, requests=lengths.num_requests)
+    if requests:  # a device reads only its own offsets, but must see them as the whole batch does
+        lengths = dataclasses.replace(lengths, query_start_loc=ordered(lengths.query_start_loc))
+        problem = dataclasses.replace(problem, lengths=lengths)
     if options.q_scale is not None and options.q_scale.ndim:
         options = dataclasses.replace(options, q_scale=jnp.repeat(options.q_scale, sharding._copies, axis=1))
         problem = dataclasses.replace(problem, options=options)
@@ -70,12 +74,11 @@ def _specs(pages: Pages) -> Any:
 
 def _merge_context(run: Callable[[Problem], Result], sharding: CacheSharding, problem: Problem) -> Result:
     """Attend to this device's pages of each request, and merge with the other devices."""
-    options, (starts, query_lens, _) = problem.options, problem.lengths.spans()
+    options = problem.options
     out, lse = context.attend_to_own_pages(run, problem, consecutive=sharding.consecutive)
     sink = -jnp.inf
     if options.sinks is not None:  # counted once, and not in padding rows
-        token = jnp.arange(len(out), dtype=jnp.int32)
-        real = (token >= starts[0]) & (token < starts[-1] + query_lens[-1])
+        _, real = row_owners(problem.lengths.query_start_loc, len(out))
         sink = jnp.where(real[:, None], options.sinks, -jnp.inf)  # type: ignore[assignment]
     top = jnp.maximum(lax.pmax(lse, sharding.context), sink)
     top = jnp.where(jnp.isinf(top), 0.0, top)

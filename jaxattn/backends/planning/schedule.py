@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxattn.backends.problem import Lengths
+from jaxattn.core.lengths import Lengths
 from jaxattn.core.masks import Mask
 
 PIECE_OVERHEAD = 1  # what loading the queries and storing the result cost, in key blocks

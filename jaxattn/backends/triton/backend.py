@@ -13,7 +13,7 @@ import triton.language as tl
 
 from jaxattn.backends.planning import jobs as plans
 from jaxattn.backends.planning.schedule import Job, Plan, Schedule
-from jaxattn.backends.problem import Lengths, Pages, Problem, Result
+from jaxattn.backends.problem import Pages, Problem, Result
 from jaxattn.backends.target import Gpu, Target
 from jaxattn.backends.triton import cuda, scheduling
 from jaxattn.backends.triton.kernels.attention import attention_kernel
@@ -24,6 +24,7 @@ from jaxattn.backends.triton.launch import Launch, type_name
 from jaxattn.backends.triton.tiles import TritonTile, narrow_tile, wide_tile
 from jaxattn.core import fp8
 from jaxattn.core.hoist import hoisted
+from jaxattn.core.lengths import Lengths
 from jaxattn.core.placement import per_device
 from jaxattn.core.pool import Half, Pool, PoolData
 

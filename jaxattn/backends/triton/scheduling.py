@@ -8,11 +8,11 @@ import numpy as np
 import triton
 
 from jaxattn.backends.planning.schedule import Job, Merge, Piece, Plan, Schedule
-from jaxattn.backends.problem import Lengths
 from jaxattn.backends.target import Gpu
 from jaxattn.backends.triton.kernels.schedule import ItemRow, JobRow, RequestRow, WorkerRow, schedule_kernel
 from jaxattn.backends.triton.kernels.spec import ScheduleSpec
 from jaxattn.backends.triton.launch import Launch
+from jaxattn.core.lengths import Lengths
 from jaxattn.core.rules import INT32_MAX
 
 _OUTPUTS = ("WorkerStarts", "Pieces", "Merges"), ("WideWorkerStarts", "WidePieces", "WideMerges")

@@ -117,6 +117,23 @@ def test_a_context_may_have_its_pages_on_any_devices(kernels, options):
     case.verify(attend(case.q, cache, case.batch()), **options)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("bad", [0, -1, 2**24])
+def test_one_devices_bad_offset_stays_on_that_device(bad):
+    sharding = ja.CacheSharding(Mesh(jax.devices()[:2], ("a",)), requests="a")
+    own = ja.Batch([0, 3, 4, 4], [3, 1, 0], [[1], [2], [0]])
+
+    @jax.jit
+    def step(first):
+        batch, new = ja.Batch.stack([first, own], 4, 3), np.arange(128, dtype=np.float32).reshape(8, 1, 16)
+        cache = ja.KVCache.zeros(6, 4, 1, 16, dtype="f4", sharding=sharding).write(0 * new, new, batch.slots(8, 4))
+        return batch.slots(8, 4), ja.paged_attention(new, cache, batch)[:, 0, 0]
+
+    slots, out = step(ja.Batch([0, 3, 4, bad], own.seq_lens, own.block_table))
+    assert slots.tolist() == [4, 5, 6, 8, 16, 17, 18, 20]
+    np.testing.assert_allclose(out, [0, 8, 16, 48, 64, 72, 80, 112], rtol=1e-6)
+
+
 def test_under_an_explicit_mesh_with_every_argument_divided():
     sharding, case = make_sharding("requests", kind=AxisType.Explicit), Case([(1, 1)] * 8, dim=16)
     host, (k, v) = ja.KVCache.zeros(1, 16, 2, 16), (np.concatenate([x[i] for x in case.requests]) for i in (1, 2))

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from jaxattn import offline
 from jaxattn.backends.interpret import triton as interpreter
 from jaxattn.backends.planning.schedule import Job, Merge, Piece
-from jaxattn.backends.problem import Lengths
 from jaxattn.backends.target import Gpu, current_target
 from jaxattn.backends.triton import scheduling
 from jaxattn.backends.triton.backend import TritonBackend
+from jaxattn.core.lengths import Lengths
 from jaxattn.core.masks import Mask
 from jaxattn.offline.replay import worker_loads
 from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
@@ -47,6 +47,7 @@ def plan_of(jobs, lengths, least_block=32):
 
 def check_schedule(job, lengths, schedule=None):
     starts, query_lens, key_lens = (np.asarray(x, np.int64) for x in lengths.spans())
+    contexts = np.asarray(lengths.contexts(), np.int64)
     schedule = schedule or plan_of([job], lengths).schedules[0]
     assert (np.diff(schedule.worker_starts) >= 0).all() and schedule.worker_starts[-1] <= len(schedule.pieces)
 
@@ -55,11 +56,11 @@ def check_schedule(job, lengths, schedule=None):
         rows = query_len * job.group
         for row in range(0, rows * (job.min_rows <= rows <= job.max_rows), job.tile_rows):
             count = min(job.tile_rows, rows - row)
-            first, last = (key_len - query_len + r // job.group for r in (row, row + count - 1))
+            first, last = (contexts[request] + r // job.group for r in (row, row + count - 1))
             end = np.clip(last + job.mask.right + 1, 0, key_len)
             begin = 0 if job.mask.left is None else np.clip(first - job.mask.left, 0, end)
             for head in range(job.kv_heads):
-                want[request, head, start * job.group + row, count, key_len - query_len - start] = begin, end
+                want[request, head, start * job.group + row, count, contexts[request] - start] = begin, end
 
     items = collections.defaultdict(list)
     for piece in schedule.pieces.tolist()[: schedule.worker_starts[-1]]:

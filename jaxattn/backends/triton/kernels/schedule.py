@@ -146,25 +146,27 @@ def _list_requests(
     max_keys: tl.tensor,
     S: tl.constexpr,
 ) -> tuple:
-    """Force the lengths into range as `Lengths.spans` does. Returns the number of items, and the requests' tokens."""
+    """Read the lengths as `core/lengths.py` does. Returns the number of items, and the requests' tokens."""
     first_token = _clip(tl.load(QueryStarts), num_tokens)
     end_token, num_items = first_token, 0
     for first in range(0, num_requests, S.block):
         request = first + tl.arange(0, S.block)
         real = request < num_requests
         given_start = _clip(tl.load(QueryStarts + request, mask=real, other=0), num_tokens)
-        given_end = _clip(tl.load(QueryStarts + request + 1, mask=real, other=0), num_tokens)
+        given_end = tl.load(QueryStarts + request + 1, mask=real, other=0)
         start = tl.maximum(tl.associative_scan(given_start, 0, larger), end_token)
-        end = tl.maximum(start, given_end)
+        whole_end = tl.maximum(start, given_end)
+        end = tl.minimum(whole_end, num_tokens)
         if KeyStarts is None:
             key_len = tl.load(SeqLens + request, mask=real, other=0)
         else:
             key_start = tl.load(KeyStarts + request, mask=real, other=0)
             key_len = tl.load(KeyStarts + request + 1, mask=real, other=0) - key_start
-        key_len, query_len = _clip(key_len, max_keys), end - start
-        context = key_len - query_len
+        total_len = tl.maximum(key_len, 0)
+        key_len, query_len = tl.minimum(total_len, max_keys), end - start
         if KeysBeyond is not None:
-            context += tl.load(KeysBeyond + request, mask=real, other=0)
+            total_len += tl.load(KeysBeyond + request, mask=real, other=0)
+        context = start + tl.maximum(total_len - whole_end, -num_tokens)
 
         rows = query_len * job.group
         _, parts = _parts(job, *keys_in_reach(job, 0, rows, context, key_len))
