@@ -1,15 +1,21 @@
 """The subcommands and their flags."""
 
 import argparse
+import contextlib
 import functools
 import io
 import itertools
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+import jax
+
 from jaxattn import offline
 from jaxattn.backends.registry import BACKENDS, GPU_BACKENDS
+from jaxattn.cli import signals
 from jaxattn.core.pool import DTYPE_NAMES
 from jaxattn.offline.workloads import GPU_WORKLOADS
 from jaxattn.tuning.check import HEAD_SIZES
@@ -22,7 +28,14 @@ def generate(args: argparse.Namespace) -> bool:
         from jaxattn.cli.generate import generate
     except ModuleNotFoundError as error:
         raise NotImplementedError(f'{error.name} is missing; install jaxattn with its "models" extra') from None
-    return generate(args)
+    try:
+        return generate(args)
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+            error.add_note(
+                "memory ran out, so give a smaller --num-pages, --host-pages, --chunk-size or --max-requests"
+            )
+        raise
 
 
 def report(args: argparse.Namespace) -> None:
@@ -91,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("generate", help="generate text from a Llama-family checkpoint")
     command.set_defaults(run=generate)
     command.add_argument("prompts", nargs="*", metavar="PROMPT")
-    lines = "one to a line, or JSON Lines; may be repeated"
+    lines = "one to a line, or JSON; may be repeated"
     command.add_argument("--prompts", dest="files", type=_name, action="append", default=[], metavar="FILE", help=lines)
     command.add_argument("--model", type=_name, default=DEFAULT_MODEL, metavar="ID_OR_DIR", help="default: %(default)s")
     command.add_argument("--backend", default="auto", choices=("auto", *BACKENDS), help="default: auto")
@@ -136,11 +149,39 @@ def main(argv: Sequence[str] | None = None) -> int:
             # transformers imports Torch wherever it finds it, which takes seconds. This makes it look absent.
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
-        if args.run(args) is False:
-            return 1
-    except (ValueError, NotImplementedError, OSError) as error:
-        print("jaxattn: error:", *str(error).split(), file=sys.stderr)
+        return _run(args)
+    finally:
+        if argv is None:
+            _discard_what_cannot_be_written()
+
+
+def _run(args: argparse.Namespace) -> int:
+    """Returns the exit status. After a signal, that is the one that a shell would give."""
+    try:
+        with signals.raised():
+            return 1 if args.run(args) is False else 0
+    except BrokenPipeError:  # the reader has all that it wants
+        return 128 + signal.SIGPIPE
+    except (ValueError, RuntimeError, OSError, MemoryError) as error:
+        _last_line(f"error: {str(error) or type(error).__name__}", error)
         return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    except KeyboardInterrupt as interrupt:
+        cause = interrupt.signal if isinstance(interrupt, signals.Stopped) else signal.SIGINT
+        _last_line(f"stopped by {cause.name}", interrupt)
+        return 128 + cause
+
+
+def _last_line(message: str, error: BaseException) -> None:
+    """The error's notes say what became of the work."""
+    line = "; ".join([message, *getattr(error, "__notes__", ())])
+    with contextlib.suppress(OSError):
+        print("jaxattn:", *line.split(), file=sys.stderr)
+
+
+def _discard_what_cannot_be_written() -> None:
+    """Or Python would try again as it exits, and print the error a second time."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

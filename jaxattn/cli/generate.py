@@ -2,17 +2,15 @@
 
 import argparse
 import importlib.util
-import json
+import math
 import os
-import sys
-import time
+import re
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from tqdm import tqdm
 
 from jaxattn.attention.problems import paged_problem
 from jaxattn.backends.registry import BACKENDS
@@ -20,8 +18,11 @@ from jaxattn.backends.selection import choose
 from jaxattn.backends.target import current_target
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
-from jaxattn.cli.prompts import read_prompts
+from jaxattn.cli import memory
+from jaxattn.cli.prompts import Prompt, read_prompts
+from jaxattn.cli.results import Results, note
 from jaxattn.core.pool import DTYPE_NAMES
+from jaxattn.core.rules import INT32_MAX
 from jaxattn.engine.engine import PAGE_SIZE, Engine, Settings, check_prompt
 from jaxattn.engine.scheduler import Request
 from jaxattn.models import parallel
@@ -29,77 +30,65 @@ from jaxattn.models.checkpoint import Checkpoint
 from jaxattn.models.config import Config
 from jaxattn.models.llama import Llama
 from jaxattn.models.tokenizer import Tokenizer
-from jaxattn.serving.sampling import check_sampling
 
 _DRAFTS = 4  # for a draft model, unless --speculate says
+_HOTTEST = 1e30  # all tokens are equally likely by then, and float32 ends soon after
 # About what a CPU copies in the time that XLA takes to compile one more layer for it.
 _BYTES_PER_LAYER_COMPILED = 25 * 10**9
 
 
-def note(*words: str) -> None:
-    print(*words, file=sys.stderr, flush=True)
-
-
 def generate(args: argparse.Namespace) -> bool:
     """Whether every prompt was served. Whatever can be refused is refused before the weights are fetched."""
-    texts = _texts(args)
-    check_sampling(args.temperature, args.top_p)
-    if args.top_p < 1 and not args.temperature:
-        raise ValueError("--top-p needs a --temperature above 0")
-    if args.draft_model and args.speculate == 0:
-        raise ValueError("--draft-model needs a --speculate of at least 1")
+    given = _given_prompts(args)
+    _check_flags(args)
     _prepare_transformers()
+    checkpoints = [Checkpoint(name) for name in (args.model, args.draft_model) if name]
+    configs = [Config.from_json(checkpoint.json("config.json")) for checkpoint in checkpoints]
+    _check_sizes(args, configs)
     mesh = parallel.make_mesh(args.tensor_parallel) if args.tensor_parallel > 1 else None
     target = current_target()
     backend = choose(args.backend, target).require()
     dtype = args.dtype or ("float32" if target.platform == "cpu" and BACKENDS[backend].float32 else "bfloat16")
-    checkpoints = [Checkpoint(name) for name in (args.model, args.draft_model) if name]
-    configs = [Config.from_json(checkpoint.json("config.json")) for checkpoint in checkpoints]
     backends = [_backend_for(args, config, dtype) for config in configs]  # a draft model must have one too
-    for config in configs:
-        parallel.check_divisible(config, args.tensor_parallel)
     tokenizer = Tokenizer(checkpoints[0])
     if args.draft_model:
         same_size = configs[1].vocab_size == configs[0].vocab_size
         if not same_size or Tokenizer(checkpoints[1]).vocabulary != tokenizer.vocabulary:
             raise ValueError(f"the draft model {args.draft_model!r} does not have the vocabulary of {args.model!r}")
-    admitted = _admit(configs[0], [tokenizer.encode(text, chat=args.chat) for text in texts], args.max_new_tokens)
+    admitted = _admit(args, configs[0], tokenizer, given)
     if not admitted:
         return False
 
     prompts = list(admitted.values())
     settings = settings_for(args, prompts, checkpoints[0].stop_tokens())
+    memory.check_caches(settings, configs, dtype, args.tensor_parallel)
     models = [_load(config, each, dtype, mesh) for config, each in zip(configs, checkpoints, strict=True)]
     if target.platform == "cpu":
         models = [m.scanned() if _is_short_job(m, settings, prompts, args.max_new_tokens) else m for m in models]
+    memory.check_caches(settings, configs, dtype, args.tensor_parallel)  # again, now beside the weights
     engine = Engine(models[0], settings, draft=models[1] if args.draft_model else None)
     requests: dict[int, Request] = {}
     for index, prompt in admitted.items():
         try:
             requests[index] = engine.add(prompt, args.max_new_tokens, seed=_seed(args.seed, index))
         except ValueError as error:
-            note(f"jaxattn: error: prompt {index + 1} is refused: {error}")
+            _refuse(index, given[index], f"is refused: {error}; give a larger --num-pages")
     if not requests:
         return False
     note(f"Loaded {args.model} in {dtype}. Compiling for {target.name}...")
-    engine.compile(cascade=engine.would_cascade([request.tokens for request in requests.values()]))
-    seconds = _serve(engine, list(requests.values()))
+    engine.compile(
+        cascade=engine.would_cascade([request.tokens for request in requests.values()]),
+        check_memory=lambda size: memory.check_step(size, args.tensor_parallel),
+    )
+    results = Results(given, requests, tokenizer.decode, as_json=args.json)
+    seconds = results.serve(engine)
 
-    served = 0
-    for index, request in requests.items():
-        if request.ended == "not finite":
-            note(f"jaxattn: error: the model's logits for prompt {index + 1} are not finite")
-            continue
-        served += 1
-        text = tokenizer.decode(request.generated)
-        record = {"prompt": texts[index], "token_ids": request.generated, "text": text}
-        print(json.dumps(record) if args.json else f"> {texts[index]}\n{text}\n", flush=True)
     if events := [f"{name}: {count}" for name, count in engine.counts.items() if count]:
         note("; ".join(events).capitalize())
     count = sum(len(request.generated) for request in requests.values())
     speed = f"{count} new tokens in {seconds:.1f} s, {count / seconds:.1f} tokens/s"
     note(f"Backend {backends[0]} on {target.name}: {speed}")
-    return served == len(texts)
+    return results.answered == len(given)
 
 
 def settings_for(args: argparse.Namespace, prompts: Sequence[Sequence[int]], stop_tokens: frozenset[int]) -> Settings:
@@ -119,7 +108,7 @@ def settings_for(args: argparse.Namespace, prompts: Sequence[Sequence[int]], sto
         num_host_pages=args.host_pages or 0,
         prefix_caching=args.prefix_caching,
         speculate=speculate,
-        temperature=args.temperature,
+        temperature=min(args.temperature, _HOTTEST),
         top_p=args.top_p,
         stop_tokens=stop_tokens,
         kv_dtype=DTYPE_NAMES[args.kv_dtype],
@@ -142,26 +131,62 @@ def _load(config: Config, checkpoint: Checkpoint, dtype: str, mesh: Mesh | None)
     return parallel.shard(model, mesh)
 
 
-def _texts(args: argparse.Namespace) -> list[str]:
-    texts = list(args.prompts)
-    for file in args.files:
-        more, unused = read_prompts(file)
-        texts += more
-        if unused:
-            note(f"jaxattn: warning: these fields of {file} are not used: {', '.join(sorted(unused))}")
-    return texts
+def _check_flags(args: argparse.Namespace) -> None:
+    if not 0 <= args.temperature < math.inf:
+        raise ValueError(
+            f"--temperature must be 0, for the likeliest token, or a positive number; got {args.temperature}"
+        )
+    if not 0 < args.top_p <= 1:
+        raise ValueError(f"--top-p must be above 0 and at most 1, got {args.top_p}")
+    if args.top_p < 1 and not args.temperature:
+        raise ValueError("--top-p needs a --temperature above 0")
+    if args.draft_model and args.speculate == 0:
+        raise ValueError("--draft-model needs a --speculate of at least 1")
 
 
-def _admit(config: Config, prompts: list[list[int]], max_new_tokens: int) -> dict[int, list[int]]:
-    """Those that the model can take, by their places in the list. The others are reported."""
-    admitted = {}
-    for index, prompt in enumerate(prompts):
+def _check_sizes(args: argparse.Namespace, configs: Sequence[Config]) -> None:
+    """Before JAX starts, since it would divide a CPU into any number of devices."""
+    if args.max_new_tokens >= (context := min(configs[0].max_length, INT32_MAX)):
+        raise ValueError(
+            f"--max-new-tokens must be less than the model's context of {context}, got {args.max_new_tokens}"
+        )
+    for config in configs:
         try:
-            check_prompt(config, prompt, max_new_tokens, config.max_length)
-            admitted[index] = prompt
+            parallel.check_divisible(config, args.tensor_parallel)
         except ValueError as error:
-            note(f"jaxattn: error: prompt {index + 1} {error}")
+            raise ValueError(f"--tensor-parallel: {error}") from None
+
+
+def _given_prompts(args: argparse.Namespace) -> list[Prompt]:
+    prompts = [Prompt(text) for text in args.prompts]
+    for file in args.files:
+        more, warnings = read_prompts(file)
+        prompts += more
+        for warning in warnings:
+            note(f"jaxattn: warning: {warning}")
+    return prompts
+
+
+def _admit(args: argparse.Namespace, config: Config, tokenizer: Tokenizer, given: list[Prompt]) -> dict[int, list[int]]:
+    """The tokens of those that the model can take, by their places in the list. The others are reported."""
+    admitted = {}
+    for index, prompt in enumerate(given):
+        # JSON can escape half of a pair, and Python reads an argument's invalid bytes as such halves.
+        if half := re.search(r"[\ud800-\udfff]", prompt.text):
+            place = f"character {half.start() + 1} is the lone surrogate {half[0]!a}"
+            _refuse(index, prompt, f"is not valid UTF-8: {place}")
+            continue
+        tokens = tokenizer.encode(prompt.text, chat=args.chat)
+        try:
+            check_prompt(config, tokens, args.max_new_tokens, config.max_length)
+            admitted[index] = tokens
+        except ValueError as error:
+            _refuse(index, prompt, str(error))
     return admitted
+
+
+def _refuse(index: int, prompt: Prompt, reason: str) -> None:
+    note(prompt.located(f"jaxattn: error: prompt {index + 1} {reason}"))
 
 
 def _seed(seed: int, index: int) -> int:
@@ -182,21 +207,3 @@ def _is_short_job(model: Llama, settings: Settings, prompts: Sequence[Sequence[i
     steps = chunks + max_new_tokens * -(-len(prompts) // settings.max_requests)
     layer_bytes = sum(x.nbytes for x in jax.tree.leaves(model.layers)) // model.config.num_layers
     return steps * layer_bytes < _BYTES_PER_LAYER_COMPILED
-
-
-def _serve(engine: Engine, requests: list[Request]) -> float:
-    """Returns the seconds that it took."""
-
-    def progress(request: Request) -> int:
-        if request.ended:
-            return request.prompt_len + request.max_new_tokens
-        if request.generated:
-            return len(request.tokens)
-        return request.lease.length if request.lease else 0
-
-    total = sum(request.prompt_len + request.max_new_tokens for request in requests)
-    start = time.perf_counter()
-    with tqdm(total=total, unit="token", desc="Generating", mininterval=0.2 if sys.stderr.isatty() else 5) as bar:
-        for _ in engine.steps():
-            bar.update(max(sum(map(progress, requests)) - bar.n, 0))
-    return time.perf_counter() - start

@@ -1,29 +1,53 @@
-"""Read a file of prompts: one to a line, or JSON Lines."""
+"""Read a file of prompts: one to a line, or JSON."""
 
+import bisect
 import json
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+_LINE_END = re.compile(r"\r\n|\r|\n")  # not str.splitlines, which also breaks at characters that a prompt may hold
+_SPACE = re.compile(r"[\s\ufeff]*")  # joined files have byte order marks inside
+_END_OF_LINE = re.compile(r"[^\S\n]*(\n|\Z)")
+_RECORD = re.compile(r"""\s*\{\s*["'“]prompt["'”]\s*:""")
+# What is meant as JSON even if it is broken, and so must not be sent as prompts. "[INST] Hello" is none of these.
+_LIKE_JSON = re.compile(
+    rf"""\s*+(
+        \[?{_RECORD.pattern}          # a record, or an array of them
+        | [\[{{][ \t]*\n              # a bracket on a line of its own
+        | \[[ \t]*["{{].*,[ \t]*\n    # an array that goes on in the next line
+        | \[[ \t]*".*",[ \t]*\]\s*\Z  # an array with a comma too many
+    )""",
+    re.VERBOSE,
+)
 
 
-def read_prompts(path: str) -> tuple[list[str], set[str]]:
-    """The prompts, and the names of any JSON fields that were not used. "-" is standard input.
+class Prompt(NamedTuple):
+    text: str
+    where: str | None = None  # its file and line
 
-    A file is JSON Lines if its name says so, or if its first line is a JSON object. Blank lines are skipped.
-    """
-    text = _decode(path, sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
-    # Not str.splitlines, which also breaks at characters that a prompt may hold. Joined files have marks inside.
-    numbered = enumerate((line.removeprefix("\ufeff") for line in re.split(r"\r\n|\r|\n", text)), start=1)
-    lines = [(f"{path}, line {number}", line) for number, line in numbered if line.strip()]
-    if Path(path).suffix.lower() == ".json" and text.lstrip().startswith("["):
-        lines = [(f"{path}, item {i}", json.dumps(item)) for i, item in enumerate(_load(path, text), start=1)]
-    if not lines:
-        raise ValueError(f"{path} has no prompts")
-    if Path(path).suffix.lower() not in (".jsonl", ".ndjson", ".json") and not _is_record(lines[0][1]):
-        return [line for _, line in lines], set()
-    records = [_parse(where, line) for where, line in lines]
-    return [record["prompt"] for record in records], set().union(*records) - {"prompt"}
+    def located(self, message: str) -> str:
+        return f"{message} ({self.where})" if self.where else message
+
+
+def read_prompts(path: str) -> tuple[list[Prompt], list[str]]:
+    """The prompts, and any warnings. "-" is standard input. Blank lines are skipped."""
+    if path == "-" and sys.stdin is None:
+        raise ValueError("--prompts is -, but standard input is closed")
+    name, suffix = "standard input" if path == "-" else path, Path(path).suffix.lower()
+    decoded = _decode(name, sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
+    unmarked = (line.lstrip("\ufeff") for line in _LINE_END.split(decoded))
+    lines = [line if line.strip() else "" for line in unmarked]
+    text = "\n".join(lines)
+    if suffix in (".jsonl", ".ndjson", ".json") or _is_json(text):
+        prompts, warnings = _JsonFile(name, text).prompts()
+    else:
+        prompts = [Prompt(line, f"{name}, line {number}") for number, line in enumerate(lines, start=1) if line]
+        warnings = _doubts(name, suffix, prompts)
+    if not prompts:
+        raise ValueError(f"{name} has no prompts")
+    return prompts, warnings
 
 
 def _decode(path: str, data: bytes) -> str:
@@ -35,32 +59,94 @@ def _decode(path: str, data: bytes) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        line = len(_LINE_END.split(error.object[: error.start].decode(error.encoding)))
         cause = f"is not valid {error.encoding.upper()} ({error.reason})"
         raise ValueError(f"{path}, line {line}, {cause}; save the file as UTF-8") from None
     if "\0" in text:
-        raise ValueError(unmarked)
+        line = len(_LINE_END.split(text.partition("\0")[0]))
+        raise ValueError(f"{unmarked} (line {line} has a zero byte)")
     return text
 
 
-def _is_record(line: str) -> bool:
-    """A line that starts like a record counts even if it is broken, so that it is not sent as a prompt."""
+def _is_json(text: str) -> bool:
+    """Whether it opens with an object that ends a line, or is one array of prompts, or is meant to."""
+    if _LIKE_JSON.match(text):
+        return True
+    text = text.strip()
     try:
-        return isinstance(json.loads(line), dict)
-    except ValueError:
-        return re.match(r'\s*\{\s*"prompt"\s*:', line) is not None
+        first, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return False
+    if isinstance(first, list):
+        return end == len(text) and (not first or any(isinstance(item, str | dict) for item in first))
+    return isinstance(first, dict) and _END_OF_LINE.match(text, end) is not None
 
 
-def _load(where: str, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{where}, is not valid JSON: {error.msg} at character {error.pos + 1}") from None
+def _doubts(name: str, suffix: str, prompts: list[Prompt]) -> list[str]:
+    """Signs that a file was not meant to be read a line at a time."""
+    if suffix in (".csv", ".tsv"):
+        return [f"{name} is not read as a table: each line is a prompt, with any header, quotes and other columns"]
+    for prompt in prompts:
+        if _RECORD.match(prompt.text):
+            return [f"{prompt.where}, is JSON, but is taken as plain text, because the first line is not JSON"]
+    return []
 
 
-def _parse(where: str, line: str) -> dict[str, Any]:
-    record = _load(where, line)
-    record = {"prompt": record} if isinstance(record, str) else record
-    if not isinstance(record, dict) or not isinstance(record.get("prompt"), str):
-        raise ValueError(f'{where}: each line must be a JSON string, or an object with a string "prompt"')
-    return record
+class _JsonFile:
+    """Entries one after another, each on any number of lines; or one array of them."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self._name, self._text = name, text
+        self._newlines = [match.start() for match in re.finditer("\n", text)]
+
+    def prompts(self) -> tuple[list[Prompt], list[str]]:
+        entries = self._values()
+        if len(entries) == 1 and isinstance(entries[0][1], list):
+            entries = self._items(*entries[0])
+        prompts, fields = [], set[str]()
+        for start, entry in entries:
+            record = entry if isinstance(entry, dict) else {"prompt": entry}
+            if not isinstance(record.get("prompt"), str):
+                wanted = 'each entry must be a JSON string, or an object with a string "prompt"'
+                raise ValueError(f"{self._where(start)}: {wanted}; got {json.dumps(entry, ensure_ascii=False):.60}")
+            prompts.append(Prompt(record["prompt"], self._where(start)))
+            fields.update(record)
+        unused = ", ".join(sorted(fields - {"prompt"}))
+        return prompts, [f"these fields of {self._name} are not used: {unused}"] if unused else []
+
+    def _values(self) -> list[tuple[int, Any]]:
+        """Each with the place where it starts."""
+        values, start = [], self._skip_space(0)
+        while start < len(self._text):
+            value, end = self._value_at(start)
+            if isinstance(value, str) and not _END_OF_LINE.match(self._text, end):  # "a ""b"" c" is not three prompts
+                raise ValueError(f"{self._where(end)}, is not valid JSON: there is more after the closing quote")
+            values.append((start, value))
+            start = self._skip_space(end)
+        return values
+
+    def _items(self, start: int, array: list[Any]) -> list[tuple[int, Any]]:
+        items, separator = [], start
+        for item in array:
+            start = self._skip_space(separator + 1)
+            items.append((start, item))
+            separator = self._skip_space(self._value_at(start)[1])
+        return items
+
+    def _value_at(self, start: int) -> tuple[Any, int]:
+        try:
+            return json.JSONDecoder().raw_decode(self._text, start)
+        except json.JSONDecodeError as error:
+            line = f"line {error.lineno}, " if self._where(error.pos) != self._where(start) else ""
+            cause = f"{error.msg.removesuffix(' at')} at {line}character {error.colno}"
+        except (ValueError, RecursionError) as error:  # thousands of digits, or of brackets
+            cause = str(error)
+        raise ValueError(f"{self._where(start)}, is not valid JSON: {cause}")
+
+    def _skip_space(self, position: int) -> int:
+        match = _SPACE.match(self._text, position)
+        assert match
+        return match.end()
+
+    def _where(self, position: int) -> str:
+        return f"{self._name}, line {bisect.bisect_left(self._newlines, position) + 1}"

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,9 @@ from jaxattn.serving.sampling import check_sampling
 
 PAGE_SIZE = 16
 _LEAST_GROUP = 4  # requests on one prefix; with fewer, cascade's second pass and merge cost more than they save
+
+# It is given the temporary bytes that a step needs on each device, before the step first runs, and may raise.
+type MemoryCheck = Callable[[int], None]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -117,16 +120,16 @@ class Engine:
         if not request.ended:
             self._scheduler.end(request, "cancelled")
 
-    def compile(self, *, forks: bool = False, cascade: bool = False) -> None:
+    def compile(self, *, forks: bool = False, cascade: bool = False, check_memory: MemoryCheck | None = None) -> None:
         """Compile everything now, by running it on nothing but padding."""
         moves = [Move("copy", [])] if forks else []
         if self._host:
             moves += [Move("out", []), Move("in", [])]
         self._move(moves)
         self._set_row(self._num_rows, tokens=[], computed=0, seed=0)  # past the last row, so it writes nothing
-        self._buckets.warm_up(lambda _, bucket: self._run([], bucket, None), None)
+        self._buckets.warm_up(lambda _, bucket: self._run([], bucket, None, check_memory), None)
         if cascade:
-            self._buckets.warm_up(lambda _, bucket: self._run([], bucket, []), None)
+            self._buckets.warm_up(lambda _, bucket: self._run([], bucket, [], check_memory), None)
 
     def would_cascade(self, prompts: Sequence[Sequence[int]]) -> bool:
         """Whether enough of the prompts start alike for cascade attention, which takes more compiling."""
@@ -207,7 +210,9 @@ class Engine:
         )
         self._rows = runner.set_row(self._rows, np.int32(row), values)
 
-    def _run(self, work: Sequence[Work], bucket: Bucket, groups: list[int] | None) -> list[list[int]]:
+    def _run(
+        self, work: Sequence[Work], bucket: Bucket, groups: list[int] | None, check_memory: MemoryCheck | None = None
+    ) -> list[list[int]]:
         settings = self._settings
         orders = self._orders(work, bucket)
         constants = runner.StepConstants(
@@ -223,7 +228,10 @@ class Engine:
             most_groups = max(bucket.requests // _LEAST_GROUP, 1)
             sizes = np.pad(np.array(groups, np.int32), (1, most_groups - len(groups)))
             orders = orders._replace(groups=jnp.asarray(sizes.cumsum(dtype=np.int32)))
-        self._caches, self._rows, results = runner.step(constants, self._models, self._caches, self._rows, orders)
+        arguments = constants, self._models, self._caches, self._rows, orders
+        if check_memory and (memory := runner.step.lower(*arguments).compile().memory_analysis()):
+            check_memory(memory.temp_size_in_bytes)
+        self._caches, self._rows, results = runner.step(*arguments)
         return results.tolist()
 
     def _orders(self, work: Sequence[Work], bucket: Bucket) -> runner.Orders:

@@ -26,7 +26,9 @@ def test_a_soak_of_arrivals_forks_and_cancellations(tmp_path, compilations):
     theirs = save_tiny(tmp_path, eos_token_id=9)
     engine = Engine(load(tmp_path).scanned(), dataclasses.replace(SMALL, num_host_pages=9, speculate=2))
     runner.step.clear_cache()
-    engine.compile(forks=True)
+    counts_at_checks = []
+    engine.compile(forks=True, check_memory=lambda size: counts_at_checks.append(len(compilations)))
+    assert len(counts_at_checks) == 2 and counts_at_checks[-1] == len(compilations), "the check's program is run"
     assert runner.step._cache_size() == len(SMALL.token_buckets)
     compilations.clear()
 

@@ -1,0 +1,103 @@
+"""Refuse what would not fit in memory. Linux grants such an allocation, and kills the process when it is filled."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn.core.rules import INT32_MAX
+from jaxattn.engine.engine import Settings
+from jaxattn.models.config import Config
+
+_BOOKKEEPING = 200  # about how many bytes the pool's Python objects take for a page
+# Control groups of versions 2 and 1, by their controller's name: the file with the limit, and the statistic for use.
+_CGROUPS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+
+
+@dataclasses.dataclass(frozen=True)
+class Need:
+    what: str
+    advice: str  # names the flags that decide it
+    device_bytes: int = 0  # on each device
+    host_bytes: int = 0
+
+
+def check_caches(settings: Settings, configs: Sequence[Config], dtype: str, devices: int) -> None:
+    """`configs` are those of the model and of any draft model."""
+    for flag, count in ("--num-pages", settings.num_pages), ("--host-pages", settings.num_host_pages):
+        if count * settings.page_size > INT32_MAX:
+            raise ValueError(f"{flag} can be at most {INT32_MAX // settings.page_size}, and is {count}")
+    # KV heads are repeated if there are fewer than devices.
+    values = sum(2 * each.num_layers * max(each.num_kv_heads, devices) * each.head_dim for each in configs)
+    page = values * settings.page_size * jnp.dtype(settings.kv_dtype or dtype).itemsize
+    pages, host_pages = settings.num_pages, settings.num_host_pages
+    rows = 4 * settings.max_requests * settings.max_length
+    needs = [
+        Need(f"a cache of {pages} pages", "give a smaller --num-pages", pages * page // devices, pages * _BOOKKEEPING),
+        Need(
+            f"a host cache of {host_pages} pages", "give a smaller --host-pages", 0, host_pages * (page + _BOOKKEEPING)
+        ),
+        Need("the requests' text", "give a smaller --max-new-tokens or --max-requests", rows, rows),
+    ]
+    _check(needs, devices)
+
+
+def check_step(device_bytes: int, devices: int) -> None:
+    advice = "give a smaller --chunk-size, --max-requests, --speculate, --max-new-tokens or --num-pages"
+    _check([Need("a step", advice, device_bytes)], devices)
+
+
+def _check(needs: Sequence[Need], devices: int) -> None:
+    if jax.default_backend() == "cpu":
+        on_host = {need: need.host_bytes + need.device_bytes * devices for need in needs}
+    else:
+        _compare({need: need.device_bytes for need in needs}, free_on_devices(devices), "the device's memory")
+        on_host = {need: need.host_bytes for need in needs}
+    _compare(on_host, free_on_host(), "memory")
+
+
+def _compare(sizes: dict[Need, int], free: float, memory: str) -> None:
+    if (total := sum(sizes.values())) > free:
+        largest = max(sizes, key=sizes.__getitem__)
+        left = max(free - (total - sizes[largest]), 0)
+        amounts = f"{sizes[largest] / 2**30:,.2f} GiB of {memory}, but {left / 2**30:,.2f} GiB is free for it"
+        raise ValueError(f"{largest.what} needs {amounts}; {largest.advice}")
+
+
+def free_on_devices(count: int) -> float:
+    """On the fullest of them. It is infinite if their allocator does not say."""
+    reports = [device.memory_stats() or {} for device in jax.local_devices()[:count]]
+    return min((report.get("bytes_limit") or math.inf) - report.get("bytes_in_use", 0) for report in reports)
+
+
+def free_on_host(root: Path = Path("/")) -> float:
+    """Swap included, and within a container's limit. It is infinite where there is no Linux to ask."""
+    machine = _figures(root / "proc/meminfo")
+    in_memory = min([machine.get("MemAvailable:", math.inf) * 1024, *_free_in_cgroups(root)])
+    return in_memory + machine.get("SwapFree:", 0) * 1024
+
+
+def _free_in_cgroups(root: Path) -> Iterator[int]:
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controller, name = line.split(":", 2)
+        if controller in _CGROUPS:
+            limit_file, used = _CGROUPS[controller]
+            own = Path(name.lstrip("/"))
+            for group in own, *own.parents:
+                folder = root / "sys/fs/cgroup" / controller / group
+                if (limit := _text(folder / limit_file).strip()).isdecimal():
+                    yield int(limit) - _figures(folder / "memory.stat").get(used, 0)
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, _text(path).splitlines()) if len(words) > 1}
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
