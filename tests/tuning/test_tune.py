@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import signal
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -94,6 +96,36 @@ def test_a_check_that_goes_badly_withdraws_a_pass(monkeypatch, on_check, told):
     assert main(["tune", "--backend", "mosaic", "--time-limit", "2"]) == 1
     assert explain().startswith("backend: triton") and told in explain()
     assert load("mosaic", H100).tuned == ()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_sweep_keeps_its_winners_and_leaves_no_process(monkeypatch, capsys, store, tmp_path, number):
+    tile = dataclasses.asdict(WINNER)
+    sweep = {"launch": LAUNCH, "winner": tile, "winner_us": 1, "default_us": 2, "refused": {}}
+    leave_pid = f"print(os.getpid(), file=open({str(tmp_path / 'pid')!r}, 'w'), flush=True)"
+    pretend_child(monkeypatch, "pass", f"{leave_pid}; say({sweep}); os.kill({os.getpid()}, {number}); time.sleep(60)")
+    assert main(["tune", "--backend", "mosaic", "--time-limit", str(10**400)]) == 128 + number
+    out, err = capsys.readouterr()
+    assert LAUNCH in out and err == f"jaxattn: stopped by {number.name}; the findings so far are in {store}\n"
+    assert json.loads(store.read_text())["entries"][0]["tiles"] == {"mosaic": {LAUNCH: tile}}
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def test_a_winner_is_stored_while_the_sweep_goes_on(monkeypatch, store, capsys):
+    sweep = {"launch": LAUNCH, "winner": dataclasses.asdict(WINNER), "winner_us": 1, "default_us": 2, "refused": {}}
+    wait = f"\n    say({sweep})\n    while {LAUNCH!r} not in open({str(store)!r}).read(): time.sleep(0.05)"
+    pretend_child(monkeypatch, "pass", wait)
+    assert main(["tune", "--backend", "mosaic", "--time-limit", "30"]) == 0
+    assert "the sweep" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("finding", "backend_after"), [({"wrong": "x"}, "triton"), ({"passed": "x"}, "mosaic")])
+def test_an_interrupted_check_withdraws_a_pass_only_for_a_wrong_result(monkeypatch, finding, backend_after):
+    verdicts.save(DEVICE, "mosaic", verdicts.PASSED, {})
+    pretend_child(monkeypatch, f"say({finding}); os.kill({os.getpid()}, {signal.SIGTERM}); time.sleep(60)")
+    assert main(["tune", "--backend", "mosaic"]) == 143
+    assert explain().startswith(f"backend: {backend_after}")
 
 
 def test_a_check_that_crashes_does_not_hide_a_later_wrong_result(monkeypatch):
