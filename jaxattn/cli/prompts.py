@@ -11,6 +11,7 @@ _LINE_END = re.compile(r"\r\n|\r|\n")  # not str.splitlines, which also breaks a
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files have byte order marks inside
 _END_OF_LINE = re.compile(r"[^\S\n]*(\n|\Z)")
 _RECORD = re.compile(r"""\s*\{\s*["'“]prompt["'”]\s*:""")
+_PIECE_OF_JSON = re.compile(r'[\[{]|"prompt"\s*:.*|\[\s*["{].*[\],]')
 # What is meant as JSON even if it is broken, and so must not be sent as prompts. "[INST] Hello" is none of these.
 _LIKE_JSON = re.compile(
     rf"""\s*+(
@@ -87,8 +88,8 @@ def _doubts(name: str, suffix: str, prompts: list[Prompt]) -> list[str]:
     if suffix in (".csv", ".tsv"):
         return [f"{name} is not read as a table: each line is a prompt, with any header, quotes and other columns"]
     for prompt in prompts:
-        if _RECORD.match(prompt.text):
-            return [f"{prompt.where}, is JSON, but is taken as plain text, because the first line is not JSON"]
+        if _RECORD.match(prompt.text) or _PIECE_OF_JSON.fullmatch(prompt.text.strip()):
+            return [f"{prompt.where}, looks like JSON, but the file does not start as JSON, so each line is a prompt"]
     return []
 
 
@@ -138,7 +139,8 @@ class _JsonFile:
             return json.JSONDecoder().raw_decode(self._text, start)
         except json.JSONDecodeError as error:
             line = f"line {error.lineno}, " if self._where(error.pos) != self._where(start) else ""
-            cause = f"{error.msg.removesuffix(' at')} at {line}character {error.colno}"
+            near = " ".join(self._text[max(error.pos - 20, start) : error.pos + 20].split())
+            cause = f"{error.msg.removesuffix(' at')} at {line}character {error.colno}, near {near!r}"
         except (ValueError, RecursionError) as error:  # thousands of digits, or of brackets
             cause = str(error)
         raise ValueError(f"{self._where(start)}, is not valid JSON: {cause}")

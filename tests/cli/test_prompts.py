@@ -60,7 +60,8 @@ def test_a_json_array_and_its_other_fields(tmp_path):
         ("a.txt", b"[]", "has no prompts"),
         ("a.txt", b'\n[\n"one",\n"two"\n"three"]', "line 2, is not valid JSON: .* at line 5, character 1"),
         ("a.txt", b'["one",\n"two"', "line 1, is not valid JSON"),
-        ("a.txt", b'["one", "two",]', "line 1, is not valid JSON"),
+        ("a.txt", b'["one", "two",]', 'line 1, is not valid JSON: .* near .*"two",]'),
+        ("a.json", b'```json\n["one"]\n```', "line 1, is not valid JSON: .* near '```json"),
         ("a.txt", b"{'prompt': 'one'}", "line 1, is not valid JSON: .* double quotes"),
         ("a.txt", b'[\n"one",\n\n2]', "line 4: each entry must be .* got 2"),
         ("a.txt", b'{\n"prompts": ["one"]\n}', 'line 1: each entry must be .* got {"prompts"'),
@@ -117,7 +118,7 @@ def test_one_indented_object(tmp_path):
 )
 def test_text_that_only_starts_like_json_stays_text(pipe, first):
     pipe(f"{first}\ntwo\n")
-    assert read("-") == ([first, "two"], [])
+    assert read("-")[0] == [first, "two"]
 
 
 @pytest.mark.parametrize("text", ["\na\n\nb", '\n"a"\n\n"b"', '[\n"a"\n,\n{\n"prompt": "b"}]'])
@@ -130,7 +131,9 @@ def test_a_prompt_knows_its_line(tmp_path, text):
     ("name", "text", "warning"),
     [
         ("a.csv", 'prompt\n"a, b"', "is not read as a table"),
-        ("a.txt", 'Title\n{"prompt": "a"}', "line 2, is JSON, but"),
+        ("a.txt", 'Title\n{"prompt": "a"}', "line 2, looks like JSON"),
+        ("a.txt", '```json\n[\n"a"\n]\n```', "line 2, looks like JSON"),
+        ("a.txt", '// exported\n["a", "b"]', "line 2, looks like JSON"),
     ],
 )
 def test_lines_that_may_not_be_meant_as_prompts_get_a_warning(tmp_path, name, text, warning):
