@@ -20,7 +20,7 @@ from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.cli import memory
 from jaxattn.cli.prompts import Prompt, read_prompts
-from jaxattn.cli.results import Results, note
+from jaxattn.cli.results import ResultPrinter, note
 from jaxattn.core.pool import DTYPE_NAMES
 from jaxattn.core.rules import INT32_MAX
 from jaxattn.engine.engine import PAGE_SIZE, Engine, Settings, check_prompt
@@ -80,7 +80,7 @@ def generate(args: argparse.Namespace) -> bool:
         cascade=engine.would_cascade([request.tokens for request in requests.values()]),
         check_memory=lambda size: memory.check_step(size, args.tensor_parallel),
     )
-    results = Results(given, requests, tokenizer.decode, as_json=args.json)
+    results = ResultPrinter(given, requests, tokenizer.decode, as_json=args.json)
     seconds = results.serve(engine)
 
     if events := [f"{name}: {count}" for name, count in engine.counts.items() if count]:

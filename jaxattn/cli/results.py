@@ -19,7 +19,7 @@ def note(*words: str) -> None:
     print(*words, file=sys.stderr, flush=True)
 
 
-class Results:
+class ResultPrinter:
     """Prints in the order of the prompts. `requests` has those that were admitted, by their places in `prompts`."""
 
     def __init__(

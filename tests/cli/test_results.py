@@ -11,7 +11,7 @@ import pytest
 
 from jaxattn.cli import generate, main
 from jaxattn.cli.prompts import Prompt
-from jaxattn.cli.results import Results
+from jaxattn.cli.results import ResultPrinter
 from jaxattn.engine.scheduler import Request
 
 
@@ -29,7 +29,7 @@ def run(monkeypatch):
             return list(requests.values())
 
         def serve(args):
-            results = Results([Prompt("same")] * 5, requests, lambda tokens: f"t{tokens[0]}", as_json=args.json)
+            results = ResultPrinter([Prompt("same")] * 5, requests, lambda tokens: f"t{tokens[0]}", as_json=args.json)
             results.serve(types.SimpleNamespace(step=step))
 
         monkeypatch.setattr(generate, "generate", serve)
