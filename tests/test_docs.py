@@ -24,6 +24,7 @@ PUBLIC_MODULES = [
     "jaxattn.serving",
     "jaxattn.compat.flashinfer",
     "jaxattn.compat.flash_attn",
+    "jaxattn.compat.sgl_kernel",
     "jaxattn.quant",
     "jaxattn.bridge",
     "jaxattn.bridge.hf",

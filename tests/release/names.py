@@ -19,6 +19,7 @@ ROOTS = (
     "jaxattn.bridge.hf",
     "jaxattn.compat.flash_attn",
     "jaxattn.compat.flashinfer",
+    "jaxattn.compat.sgl_kernel",
     "jaxattn.offline",
     "jaxattn.serving",
     "jaxattn.torch_backend",
