@@ -35,6 +35,8 @@ from jaxattn.compat.flashinfer.prefill import (
     single_prefill_with_kv_cache_return_lse,
 )
 from jaxattn.compat.flashinfer.trtllm import trtllm_batch_context_with_kv_cache, trtllm_batch_decode_with_kv_cache
+from jaxattn.compat.flashinfer.trtllm_prefill import trtllm_fmha_v2_prefill, trtllm_ragged_attention_deepseek
+from jaxattn.compat.flashinfer.xqa import xqa_batch_decode_with_kv_cache
 
 __all__ = [
     "BatchAttention",
@@ -59,4 +61,7 @@ __all__ = [
     "single_prefill_with_kv_cache_return_lse",
     "trtllm_batch_context_with_kv_cache",
     "trtllm_batch_decode_with_kv_cache",
+    "trtllm_fmha_v2_prefill",
+    "trtllm_ragged_attention_deepseek",
+    "xqa_batch_decode_with_kv_cache",
 ]

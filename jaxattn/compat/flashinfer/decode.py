@@ -5,6 +5,7 @@ from typing import Any
 from jaxattn.compat.flashinfer.paged_decode import BatchDecodeWithPagedKVCacheWrapper
 from jaxattn.compat.flashinfer.single import single_decode_with_kv_cache
 from jaxattn.compat.flashinfer.trtllm import trtllm_batch_decode_with_kv_cache
+from jaxattn.compat.flashinfer.xqa import xqa_batch_decode_with_kv_cache
 from jaxattn.core.serialisation import exportable
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "fast_decode_plan",
     "single_decode_with_kv_cache",
     "trtllm_batch_decode_with_kv_cache",
+    "xqa_batch_decode_with_kv_cache",
 ]
 
 

@@ -1,21 +1,25 @@
 """FlashInfer's TRT-LLM calls, which take a block table and need no plan."""
 
+import math
 from typing import Any
 
-import numpy as np
-
 from jaxattn.cache.batch import Batch
-from jaxattn.compat.common import distance, only_defaults, output_dtype, query_scale, wrap
+from jaxattn.compat.common import distance, only_defaults, output_dtype, query_scale
 from jaxattn.compat.flashinfer.results import attend, check_lse, in_base_2
-from jaxattn.core import checks
-
-
-@only_defaults(
-    "o_sf_scale o_sf_vec_size enable_pdl backend o_scale mask skip_softmax_threshold_scale_factor kv_cache_sf "
-    "uses_shared_paged_kv_idx bmm1_scale_log2 multi_ctas_kv_counter_buffer enable_block_sparse_attention cp_world "
-    "cp_rank causal_seqlens_kv_global bf16q_fp8kv_transform_mode request_order request_order_plan sparse_top_k "
-    "length_aware_schedule"
+from jaxattn.compat.flashinfer.trtllm_inputs import (
+    check_backend,
+    check_batch_size,
+    check_dense,
+    decode_batch,
+    draft_options,
+    paged_inputs,
 )
+from jaxattn.core import checks, fp8
+
+_NVFP4 = "o_sf_scale o_sf_vec_size kv_cache_sf"
+
+
+@only_defaults(f"{_NVFP4} enable_block_sparse_attention sparse_top_k cp_world cp_rank causal_seqlens_kv_global")
 def trtllm_batch_decode_with_kv_cache(
     query: Any,
     kv_cache: Any,
@@ -58,8 +62,10 @@ def trtllm_batch_decode_with_kv_cache(
 ) -> Any:
     """Causal attention for the last few tokens of each request.
 
-    `workspace_buffer`, `max_seq_len` and `max_q_len` are accepted and unused. Any other argument that is not listed
-    below is refused unless it is at its default.
+    These are accepted and not needed: `workspace_buffer`, `max_seq_len`, `enable_pdl`, `backend`,
+    `multi_ctas_kv_counter_buffer`, `bf16q_fp8kv_transform_mode`, `request_order`, `request_order_plan`,
+    `length_aware_schedule` and `skip_softmax_threshold_scale_factor`, since no key is skipped. Any other argument that
+    is not listed below is refused unless it is at its default.
 
     Args:
         query: The queries, `[T, Hq, D]`.
@@ -73,10 +79,18 @@ def trtllm_batch_decode_with_kv_cache(
         out_dtype: The output's dtype, by default that of `query`.
         sinks: A logit for each head, `[Hq]`, which joins the softmax and has no value.
         kv_layout: The layout of the cache, `"NHD"` or `"HND"`.
-        q_len_per_req: Each request's number of new tokens.
+        q_len_per_req: Each request's number of new tokens. Requests past the last query are padding.
+        o_scale: With an fp8 output it is not needed, since `bmm2_scale` includes it. With any other it must be 1.
+        mask: Which of its request's new tokens each new token sees, in place of the causal rule, for up to 64 of them.
+            Each token has a row of bits in uint16 words, two for each 32 tokens: `[B, q_len_per_req, words]`, or
+            `[T, words]` with `cum_seq_lens_q`.
+        max_q_len: The most new tokens that a request has. Only a `mask` with `cum_seq_lens_q` needs it.
         cum_seq_lens_q: The offsets of the requests' queries, `[B + 1]`, in place of `q_len_per_req`.
+        uses_shared_paged_kv_idx: If False, `block_tables` is `[B, 2, max_pages]`, with the keys' pages and the
+            values' in a pair of caches. Each call then copies as many pages as it lists.
         lse: It cannot be filled in, so it is accepted only with `return_lse`.
         return_lse: Whether to return the LSE too.
+        bmm1_scale_log2: `bmm1_scale * log2(e)`, in place of `bmm1_scale`.
 
     Returns:
         The output, shaped like the queries, or `(out, lse)` with a base-2 LSE of shape `[T, Hq]`.
@@ -88,36 +102,34 @@ def trtllm_batch_decode_with_kv_cache(
         >>> flashinfer.trtllm_batch_decode_with_kv_cache(q, kv, None, [[0]], [3], 3, bmm1_scale=0.25).shape
         (1, 2, 16)
     """
-    if cum_seq_lens_q is None:
-        each = checks.static_int("q_len_per_req", q_len_per_req, minimum=1)
-        cum_seq_lens_q = np.arange(len(seq_lens) + 1) * each
-        if len(query) != cum_seq_lens_q[-1]:
-            raise ValueError(f"query must have B * q_len_per_req = {cum_seq_lens_q[-1]} rows, got {len(query)}")
-    elif q_len_per_req not in (None, 1):
-        raise ValueError("give q_len_per_req or cum_seq_lens_q, not both")
+    check_backend(backend, ("auto", "trtllm-gen", "xqa", "cake"))
     check_lse(lse, return_lse)
-    window = distance("window_left", window_left), None
-    cache = wrap(kv_cache, kv_layout, v_scale=bmm2_scale)
-    batch = Batch(cum_seq_lens_q, seq_lens, block_tables)
+    ragged = cum_seq_lens_q is not None
+    if ragged and q_len_per_req not in (None, 1):
+        raise ValueError("give q_len_per_req or cum_seq_lens_q, not both")
+    dtype = output_dtype(query, out, out_dtype)
+    if (query.dtype if dtype is None else dtype) not in fp8.FORMATS and o_scale not in (None, 1):
+        raise ValueError(f"o_scale is for an fp8 output, and must otherwise be 1; got {o_scale}")
+    if bmm1_scale_log2 is not None:
+        bmm1_scale = checks.floats("bmm1_scale_log2", bmm1_scale_log2, [()]) * math.log(2)
+    cache, table = paged_inputs(kv_cache, kv_layout, bmm2_scale, block_tables, shared_pages=uses_shared_paged_kv_idx)
+    batch = decode_batch(len(query), q_len_per_req, cum_seq_lens_q, seq_lens, table)
     result = attend(
         query,
         cache,
         batch,
         scale=bmm1_scale,
-        window=window,
+        window=(distance("window_left", window_left), None),
         sinks=sinks,
         q_scale=query_scale(query),
-        out_dtype=output_dtype(query, out, out_dtype),
+        out_dtype=dtype,
         return_lse=return_lse,
+        **draft_options(mask, max_q_len if ragged else q_len_per_req, batch, len(query), ragged=ragged),
     )
     return in_base_2(result)
 
 
-@only_defaults(
-    "o_sf_scale o_sf_vec_size enable_pdl kv_cache_sf skip_softmax_threshold_scale_factor uses_shared_paged_kv_idx "
-    "multi_ctas_kv_counter_buffer use_fp16_softmax uses_spcompress backend variable_window_token_starts "
-    "variable_window_token_ends"
-)
+@only_defaults(f"{_NVFP4} variable_window_token_starts variable_window_token_ends")
 def trtllm_batch_context_with_kv_cache(
     query: Any,
     kv_cache: Any,
@@ -155,8 +167,9 @@ def trtllm_batch_context_with_kv_cache(
 ) -> Any:
     """Attention for requests with any number of new tokens.
 
-    `workspace_buffer`, `max_q_len`, `max_kv_len` and `cum_seq_lens_kv` are accepted and unused. Any other argument that
-    is not listed below is refused unless it is at its default.
+    These are accepted and not needed: `workspace_buffer`, `max_q_len`, `max_kv_len`, `cum_seq_lens_kv`, `enable_pdl`,
+    `backend`, `multi_ctas_kv_counter_buffer`, `use_fp16_softmax` and `skip_softmax_threshold_scale_factor`, since no
+    key is skipped. Any other argument that is not listed below is refused unless it is at its default.
 
     Args:
         query: The queries, `[T, Hq, D]`.
@@ -172,6 +185,8 @@ def trtllm_batch_context_with_kv_cache(
         out_dtype: The output's dtype, by default that of `query`.
         kv_layout: The layout of the cache, `"NHD"` or `"HND"`.
         sinks: A logit for each head, `[Hq]`, which joins the softmax and has no value.
+        uses_shared_paged_kv_idx: If False, `block_tables` is `[B, 2, max_pages]`, with the keys' pages and the
+            values' in a pair of caches. Each call then copies as many pages as it lists.
         causal: Whether a token sees only the keys up to its own.
         lse: It cannot be filled in, so it is accepted only with `return_lse`.
         return_lse: Whether to return the LSE too.
@@ -188,10 +203,11 @@ def trtllm_batch_context_with_kv_cache(
         >>> attend(q, kv, None, [[0]], [3], 3, 3, 0.25, 1.0, 1, [0, 3], [0, 3]).shape
         (3, 2, 16)
     """
-    cache = wrap(kv_cache, kv_layout, v_scale=bmm2_scale)
-    batch = Batch(cum_seq_lens_q, seq_lens, block_tables)
-    if not checks.is_traced(batch_size) and batch_size != batch.num_requests:
-        raise ValueError(f"batch_size is {batch_size}, but seq_lens has {batch.num_requests} entries")
+    check_backend(backend, ("trtllm-gen", "cake"))
+    check_dense(uses_spcompress)
+    cache, table = paged_inputs(kv_cache, kv_layout, bmm2_scale, block_tables, shared_pages=uses_shared_paged_kv_idx)
+    batch = Batch(cum_seq_lens_q, seq_lens, table)
+    check_batch_size(batch_size, batch.num_requests)
     check_lse(lse, return_lse)
     window = distance("window_left", window_left), distance("window_right", window_right)
     result = attend(

@@ -1,0 +1,89 @@
+"""The arguments that the TRT-LLM calls share: their caches, block tables, query offsets and draft masks."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn.cache.batch import Batch
+from jaxattn.cache.kv_cache import KVCache
+from jaxattn.compat.common import wrap
+from jaxattn.core import checks
+from jaxattn.core.rules import MAX_TREE_TOKENS
+
+
+def check_backend(backend: str, names: Collection[str]) -> None:
+    """It chooses among FlashInfer's kernels, so only its spelling matters."""
+    if backend not in names:
+        raise ValueError(f"backend must be one of {', '.join(names)}; got {backend!r}")
+
+
+def check_dense(uses_spcompress: bool | None) -> None:
+    if uses_spcompress:
+        raise NotImplementedError("jaxattn does not implement uses_spcompress, which drops keys; leave it at None")
+
+
+def check_batch_size(batch_size: Any, num_requests: int) -> None:
+    if not checks.is_traced(batch_size) and batch_size != num_requests:
+        raise ValueError(f"batch_size is {batch_size}, but seq_lens has {num_requests} entries")
+
+
+def paged_inputs(
+    kv_cache: Any, layout: str, bmm2_scale: Any, block_tables: Any, *, shared_pages: bool
+) -> tuple[KVCache, jax.Array]:
+    """The cache and one block table. Without `shared_pages`, the keys and the values come with a table each."""
+    cache = wrap(kv_cache, layout, v_scale=bmm2_scale)
+    if shared_pages:
+        return cache, checks.indices("block_tables", block_tables, 2)
+    tables = table_pair(block_tables)
+    if not isinstance(cache.data, tuple):
+        raise NotImplementedError("jaxattn implements uses_shared_paged_kv_idx=False only for a (k, v) pair of caches")
+    # The kernels follow one table, so the listed pages are copied to where their keys and values have one index.
+    k, v = (half.at[tables[:, index].ravel()].get(mode="clip") for index, half in enumerate(cache.data))
+    exists = ((tables >= 0) & (tables < cache.num_pages)).all(axis=1)
+    table = jnp.where(exists, jnp.arange(exists.size, dtype=jnp.int32).reshape(exists.shape), -1)
+    return dataclasses.replace(cache, data=(k, v)), table
+
+
+def table_pair(block_tables: Any) -> jax.Array:
+    tables = checks.indices("block_tables", block_tables, 3)
+    if tables.shape[1] != 2:
+        raise ValueError(f"block_tables must have shape [B, 2, max_pages], for keys and values; got {tables.shape}")
+    return tables
+
+
+def decode_batch(num_tokens: int, q_len_per_req: Any, starts: Any, seq_lens: Any, table: jax.Array) -> Batch:
+    """Without `starts`, the number of requests follows from the queries, and later entries are padding."""
+    if starts is not None:
+        return Batch(starts, seq_lens, table)
+    each = checks.static_int("q_len_per_req", q_len_per_req, minimum=1)
+    seq_lens = checks.indices("seq_lens", seq_lens, 1)
+    requests, spare = divmod(num_tokens, each)
+    if spare or requests > len(seq_lens):
+        raise ValueError(f"query must have B * q_len_per_req = {len(seq_lens) * each} rows, got {num_tokens}")
+    return Batch(np.arange(requests + 1) * each, seq_lens[:requests], table[:requests])
+
+
+def draft_options(mask: Any, width: Any, batch: Batch, num_tokens: int, *, ragged: bool) -> dict[str, Any]:
+    """XQA's packed `mask` among up to `width` new tokens, as options of `paged_attention`."""
+    if mask is None or checks.static_int("q_len_per_req or max_q_len", width, minimum=1) == 1:
+        return {}
+    if width > MAX_TREE_TOKENS:
+        raise NotImplementedError(
+            f"jaxattn implements mask for up to {MAX_TREE_TOKENS} new tokens a request, got {width}; "
+            "a causal mask can be left out"
+        )
+    words = checks.tensor("mask", mask, "T, words" if ragged else "B, q_len_per_req, words", [np.dtype(np.uint16)])
+    size = -(-width // 32) * 2
+    wanted = (len(words), size) if ragged else (batch.num_requests, width, size)
+    if words.shape != wanted or (ragged and not checks.is_traced(batch) and len(words) < batch.query_start_loc.max()):
+        raise ValueError(f"mask must have a row of {size} words for each new token, got shape {words.shape}")
+    words = words.reshape(-1, size)[:num_tokens].astype(jnp.int32)
+    words = jnp.pad(words, ((0, num_tokens - len(words)), (0, 0)))  # for the rows of padding
+    word, bit = np.divmod(np.arange(width), 16)
+    seen = (words[:, word] >> bit[None].astype(np.int32)) & 1
+    # XQA's window counts from a token's place among the new ones, and not from its depth in a tree.
+    return {"tree_mask": seen.astype(bool), "tree_positions": batch.positions(num_tokens)}
