@@ -172,8 +172,9 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _last_line(message: str, error: BaseException) -> None:
-    """The error's notes say what became of the work."""
-    line = "; ".join([message, *getattr(error, "__notes__", ())])
+    """The error's notes say what became of the work. JAX adds one about the traceback, which is not shown."""
+    notes = [note for note in getattr(error, "__notes__", ()) if "JAX_TRACEBACK_FILTERING" not in note]
+    line = "; ".join([message, *notes])
     with contextlib.suppress(OSError):
         print("jaxattn:", *line.split(), file=sys.stderr)
 

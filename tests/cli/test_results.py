@@ -108,6 +108,11 @@ def test_running_out_of_memory_names_the_flags(run, capsys):
     assert out == "> same\nt10\n\n" and "give a smaller --num-pages" in err.splitlines()[-1]
 
 
+def test_an_error_inside_jit_does_not_speak_of_a_traceback(run, capsys):
+    assert run([jax.jit(fail(ValueError("no such shape")))]) == 1
+    assert capsys.readouterr().err.endswith("\njaxattn: error: no such shape; 0 of 5 prompts were answered\n")
+
+
 def test_an_ignored_signal_stays_ignored(run):
     earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
