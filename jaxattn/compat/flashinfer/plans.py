@@ -11,7 +11,7 @@ from jaxattn.cache.batch import Batch
 from jaxattn.compat.common import parse_dtype
 from jaxattn.compat.flashinfer.scoring import Scoring
 from jaxattn.core import checks, fp8
-from jaxattn.core.metadata import first_true
+from jaxattn.core.metadata import check_offsets, first_true
 from jaxattn.core.pool import check_head_dim
 from jaxattn.core.pytrees import static_field
 from jaxattn.core.serialisation import exportable
@@ -19,6 +19,7 @@ from jaxattn.core.serialisation import exportable
 # An engine's buffer of page ids has room for its largest batch at the longest context. A table with a row of that
 # length for each request would take gigabytes.
 _MAX_PADDED_TABLE = 1 << 22
+_MAX_PADDED_INDICES = 1 << 16
 
 
 @exportable
@@ -97,7 +98,8 @@ class PageLists(NamedTuple):
     def batch(self, query_starts: Any, page_size: int, buffer_size: int | None) -> Batch:
         """`buffer_size` is the length of a CUDA-graph wrapper's buffer of page ids."""
         width = self._width(buffer_size)
-        listed = Batch.from_csr(query_starts, self.indptr, self.indices, self.last_page_len, page_size, max_pages=width)
+        indices = self._padded_indices(buffer_size)
+        listed = Batch.from_csr(query_starts, self.indptr, indices, self.last_page_len, page_size, max_pages=width)
         table, lengths = listed.block_table, listed.seq_lens
         if self.block_tables is not None:
             table = checks.indices("block_tables", self.block_tables, 2)[: listed.num_requests]
@@ -113,6 +115,16 @@ class PageLists(NamedTuple):
         if not checks.is_traced(lengths) and (request := first_true(np.asarray(lengths > room))) is not None:
             raise ValueError(f"request {request}: seq_lens is {lengths[request]}, but its pages hold {room[request]}")
         return Batch(batch.query_start_loc, jnp.minimum(lengths, room), table)
+
+    def _padded_indices(self, buffer_size: int | None) -> Any:
+        """vLLM's list has a new length in most steps, and each length would be a compilation."""
+        if checks.is_traced(self.indptr, self.indices) or len(self.indices) == buffer_size:
+            return self.indices
+        indices = np.asarray(checks.narrowable("indices", self.indices, 1))
+        if len(self.indptr):
+            check_offsets("indptr", np.asarray(self.indptr), len(indices))
+        least = min(buffer_size or 0, _MAX_PADDED_INDICES)
+        return np.pad(indices, (0, _power_of_two(max(len(indices), least)) - len(indices)))
 
     def _width(self, buffer_size: int | None) -> int:
         """Of the block table. There are few widths, so there are few compilations."""
