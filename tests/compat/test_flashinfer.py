@@ -65,8 +65,8 @@ def test_signatures_are_those_of_the_installed_package(name):
 def test_the_calls_are_in_flashinfers_modules_too(module):
     mine, theirs = (importlib.import_module(f"{package.__name__}.{module}") for package in (ours, flashinfer))
     defined = [name for name in ours.__all__ if hasattr(theirs, name) and home(getattr(theirs, name)) == module]
-    assert sorted(mine.__all__) == sorted(defined)
-    assert all(getattr(getattr(ours, module), name) is getattr(ours, name) for name in defined)
+    assert set(defined) <= set(mine.__all__) <= set(dir(theirs))
+    assert all(getattr(getattr(ours, module), name) is getattr(ours, name) for name in mine.__all__)
 
 
 def test_prefill_wrapper_planned_under_jit():

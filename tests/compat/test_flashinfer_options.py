@@ -1,15 +1,17 @@
 """The FlashInfer calls and options that the engines do not use, against float64."""
 
+import functools
 import itertools
 import math
 
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
 
 from jaxattn.compat import flashinfer
 from tests import reference
-from tests.cases import BF16, E4M3, E5M2, F16, F32, TOLERANCE, assert_close
+from tests.cases import BF16, E4M3, E5M2, F16, F32, TOLERANCE, arrange, assert_close
 from tests.compat.flashinfer_cases import (
     DECODE,
     DIM,
@@ -172,6 +174,69 @@ def test_single_decode():
     arguments = q[0] / 2, k.swapaxes(0, 1), v.swapaxes(0, 1), "HND", "ROPE_LLAMA"
     out, lse = jax.jit(lambda: flashinfer.single_decode_with_kv_cache(*arguments, q_scale=2.0, **options))()
     case.compare(natural((out[None], lse[None])), with_rope(case, sliding_window=6, soft_cap=3.0))
+
+
+def nvfp4_case(lengths, layout):
+    """A case whose values NVFP4 holds exactly, with its codes and its scales as fused caches."""
+    case, rng = make_case(lengths, dim=32, layout=layout, k_scale=0.25, v_scale=0.5), np.random.default_rng(0)
+    unused = np.isnan(case.pool[0, ..., ::16])
+    codes = rng.integers(0, 16, case.pool[0].shape, np.uint8)
+    scales = np.where(unused, np.nan, rng.uniform(0.01, 2, unused.shape)).astype(E4M3)
+    values = codes.view(ml_dtypes.float4_e2m1fn).astype(F32) * np.repeat(scales.astype(F32), 16, axis=-1)
+    for i, (q, k, _) in enumerate(case.requests):
+        column, token = np.divmod(np.arange(len(k)), PAGE)
+        case.requests[i] = q, *values[:, case.table[i, column], token]
+    return case, arrange(codes[..., ::2] | codes[..., 1::2] << 4, layout, 1), arrange(scales, layout, 1)
+
+
+@pytest.mark.long
+def test_nvfp4():
+    options, scales = {"kv_data_type": "uint8", "window_left": 5}, {"k_scale": 0.25, "v_scale": 0.5}
+    case, codes, sf = nvfp4_case(MIXED, "HND")
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(None, "HND")
+    wrapper.plan(case.starts, *page_lists(case), HEADS, KV_HEADS, 32, PAGE, causal=True, **options)
+    case.verify(natural(run(wrapper, case.q, codes, kv_cache_sf=sf.view(E4M3), **scales)), sliding_window=6)
+    with pytest.raises(ValueError, match="a scale for each 8 bytes"):
+        wrapper.run(case.q, codes, kv_cache_sf=sf[..., :1])
+    with pytest.raises(ValueError, match="the cache has pages 0 to 1"):
+        wrapper.run(case.q, codes[:2], kv_cache_sf=sf[:2])
+    with pytest.raises(NotImplementedError, match="kv_cache_sf is None"):
+        wrapper.run(case.q, codes)
+
+    case, codes, sf = nvfp4_case(DECODE, "NHD")
+    codes, sf, plan = tuple(codes.swapaxes(0, 1)), tuple(sf.swapaxes(0, 1)), (*page_lists(case), 6, 2, 32, 4)
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(None).plan(*plan, **options)
+    case.verify(natural(run(wrapper, case.q, codes, kv_cache_sf=sf, **scales)), sliding_window=6)
+    with pytest.raises(NotImplementedError, match="interleaved"):
+        flashinfer.BatchDecodeWithPagedKVCacheWrapper(None, backend="trtllm-gen").plan(*plan, **options)
+
+    k, v, *sf = (x[case.table[0, :3]].reshape(12, KV_HEADS, -1)[:9] for x in (*codes, *sf))
+    want = case.expected(sliding_window=6)[0][:1]
+    wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(None).plan([0, 1], [0, 9], HEADS, KV_HEADS, 32, **options)
+    assert_close(run(wrapper, case.q[:1], k, v, kv_cache_sf=sf, **scales)[0], want, TOLERANCE[F16])
+    single = jax.jit(flashinfer.single_prefill_with_kv_cache, static_argnames="window_left")
+    assert_close(single(case.q[:1], k, v, window_left=5, kv_cache_sf=sf, **scales), want, TOLERANCE[F16])
+
+
+@pytest.mark.long
+def test_sinks_that_are_set_on_the_ragged_wrapper_reach_a_jitted_run():
+    case = make_case(MIXED)
+    k, v, key_starts = ragged(case)
+    wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(None).plan(case.starts, key_starts, *SIZES[:3])
+    wrapper._sinks = SINKS
+    case.verify(natural(run(wrapper, case.q, k, v)), causal=False, sinks=SINKS)
+
+
+@pytest.mark.long
+def test_cudnn_decode():
+    case = make_case([(3, 9), (3, 14), (3, 3)], layout="HND", kv_axis=None)
+    lengths, offsets = np.array([9, 14, 3]).reshape(3, 1, 1, 1), case.starts * HEADS * DIM
+    options = {"max_sequence_kv": 14, "actual_seq_lens_kv": lengths, "block_tables": case.table, "q_len_per_req": 3}
+    decode = functools.partial(flashinfer.cudnn_batch_decode_with_kv_cache, case.q, *pool(case), 0.3, None, **options)
+    result = decode(batch_offsets_q=offsets, batch_offsets_o=offsets[:3], window_left=5, sinks=SINKS, return_lse=True)
+    case.verify(natural(result), scale=0.3, sliding_window=6, sinks=SINKS)
+    with pytest.raises(NotImplementedError, match="batch_offsets_q must agree"):
+        decode(batch_offsets_q=2 * offsets)
 
 
 def after_prefix(case, *prefixes):

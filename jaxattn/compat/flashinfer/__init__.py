@@ -24,6 +24,7 @@ from jaxattn.compat.flashinfer.cascade import (
 from jaxattn.compat.flashinfer.decode import (
     BatchDecodeWithPagedKVCacheWrapper,
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
+    cudnn_batch_decode_with_kv_cache,
     fast_decode_plan,
     single_decode_with_kv_cache,
 )
@@ -50,6 +51,7 @@ __all__ = [
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
     "MultiLevelCascadeAttentionWrapper",
     "append_paged_kv_cache",
+    "cudnn_batch_decode_with_kv_cache",
     "fast_decode_plan",
     "get_batch_indices_positions",
     "get_seq_lens",

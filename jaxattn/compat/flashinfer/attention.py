@@ -134,7 +134,7 @@ class BatchAttention(Wrapper):
         scoring = Scoring(sm_scale=sm_scale, causal=causal, logits_soft_cap=logits_soft_cap)
         return self._plan_pages(qo_indptr, pages, tensors, scoring)
 
-    @only_defaults("profiler_buffer kv_cache_sf")
+    @only_defaults("profiler_buffer")
     def run(
         self,
         q: Any,
@@ -157,6 +157,6 @@ class BatchAttention(Wrapper):
         Returns:
             `(out, lse)`, with a base-2 LSE of shape `[T, Hq]`.
         """
-        keys = self._paged_keys(q, kv_cache, k_scale, v_scale)
+        keys = self._paged_keys(q, kv_cache, k_scale, v_scale, kv_cache_sf)
         changes: dict[str, Any] = {"logits_soft_cap": logits_soft_cap} if logits_soft_cap else {}
         return self._attend(q, keys, out=out, lse=lse, return_lse=True, **changes)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxattn.compat.flashinfer.cudnn import cudnn_batch_decode_with_kv_cache
 from jaxattn.compat.flashinfer.paged_decode import BatchDecodeWithPagedKVCacheWrapper
 from jaxattn.compat.flashinfer.single import single_decode_with_kv_cache
 from jaxattn.compat.flashinfer.trtllm import trtllm_batch_decode_with_kv_cache
@@ -11,6 +12,7 @@ from jaxattn.core.serialisation import exportable
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "cudnn_batch_decode_with_kv_cache",
     "fast_decode_plan",
     "single_decode_with_kv_cache",
     "trtllm_batch_decode_with_kv_cache",

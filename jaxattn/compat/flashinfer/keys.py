@@ -78,11 +78,16 @@ class PagedKeys(NamedTuple):
     def gather(self) -> RaggedKeys:
         """A copy of the batch's own keys and values, as they are stored."""
         cache, batch = self.cache, self.batch
-        size = batch.block_table.size * cache.page_size if self.max_keys is None else self.max_keys
-        key_starts = offsets(batch.seq_lens)
-        slots = Batch(key_starts, batch.seq_lens, batch.block_table).slots(size, cache.page_size)
+        key_starts, slots = key_slots(batch, cache.page_size, self.max_keys)
         k, v = dataclasses.replace(cache, k_scale=jnp.float32(1), v_scale=jnp.float32(1)).read(slots)
         return RaggedKeys(k, v, batch.query_start_loc, key_starts, cache.k_scale, cache.v_scale)
+
+
+def key_slots(batch: Batch, page_size: int, max_keys: int | None) -> tuple[jax.Array, jax.Array]:
+    """The offsets and the slots of the requests' keys, end to end. Spare rows have slot -1."""
+    size = batch.block_table.size * page_size if max_keys is None else max_keys
+    key_starts = offsets(batch.seq_lens)
+    return key_starts, Batch(key_starts, batch.seq_lens, batch.block_table).slots(size, page_size)
 
 
 def row_positions(starts: jax.Array, lengths: jax.Array, rows: int) -> jax.Array:

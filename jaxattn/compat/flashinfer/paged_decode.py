@@ -164,7 +164,6 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         invariant = wants_invariance(fixed_split_size, disable_split_kv)
         return self._plan_pages(starts, pages, tensors, scoring, batch_invariant=invariant, rows=int(starts[-1]))
 
-    @only_defaults("kv_cache_sf")
     def run(
         self,
         q: Any,
@@ -186,7 +185,6 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         """Attend, as planned.
 
         `enable_pdl` and `skip_softmax_threshold_scale_factor` are accepted and not needed: no key is skipped.
-        `kv_cache_sf` is refused.
 
         Args:
             q: The queries, `[T, Hq, D]`, where `T` is `B` times the plan's `q_len_per_req`.
@@ -201,16 +199,19 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
             window_left: If it is given, it must be the plan's.
             sinks: A logit for each head, `[Hq]`, which joins the softmax and has no value.
             q_len_per_req: If it is given, it takes the place of the plan's in this call.
+            kv_cache_sf: The scales of an NVFP4 cache, whose `kv_data_type` is uint8 and whose last axis is `D / 2`.
+                They are e4m3 or its bytes, shaped like the cache, with a last axis of `D / 16`.
 
         Returns:
             The output, shaped like the queries, or `(out, lse)` with a base-2 LSE of shape `[T, Hq]`.
         """
-        keys, rows = self._paged_keys(q, paged_kv_cache, k_scale, v_scale, window_left), self._planned().rows
+        batch, rows = self._planned().requests, self._planned().rows
         if q_len_per_req is not None:
-            starts = _uniform_starts(keys.batch.num_requests, q_len_per_req)
-            keys, rows = keys._replace(batch=Batch(starts, keys.batch.seq_lens, keys.batch.block_table)), starts[-1]
+            starts = _uniform_starts(batch.num_requests, q_len_per_req)
+            batch, rows = Batch(starts, batch.seq_lens, batch.block_table), starts[-1]
         if len(q) != rows:
             raise ValueError(f"q must have B * q_len_per_req = {rows} rows, got {len(q)}")
+        keys = self._paged_keys(q, paged_kv_cache, k_scale, v_scale, kv_cache_sf, window_left, batch)
         return self._attend(q, keys, *args, q_scale=q_scale, sinks=sinks, out=out, lse=lse, return_lse=return_lse)
 
     def _forward(

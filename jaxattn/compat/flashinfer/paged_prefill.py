@@ -176,7 +176,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         invariant = wants_invariance(fixed_split_size, disable_split_kv)
         return self._plan_pages(starts, pages, tensors, scoring, batch_invariant=invariant)
 
-    @only_defaults("kv_cache_sf uses_spcompress")
+    @only_defaults("uses_spcompress")
     def run(
         self,
         q: Any,
@@ -201,7 +201,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         """Attend, as planned.
 
         `enable_pdl`, `use_fp16_softmax` and `skip_softmax_threshold_scale_factor` are accepted and not needed: no key
-        is skipped. `kv_cache_sf` and `uses_spcompress` are refused.
+        is skipped. `uses_spcompress` is refused.
 
         Args:
             q: The queries, `[T, Hq, D]`.
@@ -217,13 +217,15 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             lse_layout: `"NH"` for an LSE of shape `[T, Hq]`, or `"HN"` for `[Hq, T]`.
             window_left: If it is given, it must be the plan's.
             sinks: A logit for each head, `[Hq]`, which joins the softmax and has no value.
+            kv_cache_sf: The scales of an NVFP4 cache, whose `kv_data_type` is uint8 and whose last axis is `D / 2`.
+                They are e4m3 or its bytes, shaped like the cache, with a last axis of `D / 16`.
 
         Returns:
             The output, shaped like the queries, or `(out, lse)`.
         """
         return self._attend(
             q,
-            self._paged_keys(q, paged_kv_cache, k_scale, v_scale, window_left),
+            self._paged_keys(q, paged_kv_cache, k_scale, v_scale, kv_cache_sf, window_left),
             *args,
             q_scale=q_scale,
             sinks=sinks,

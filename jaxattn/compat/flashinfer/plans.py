@@ -57,8 +57,17 @@ class PlannedTensors:
         out_dtype = None if o_data_type is None else parse_dtype("o_data_type", o_data_type)
         return cls(num_qo_heads, num_kv_heads, head_dim_qk, page_size, q_dtype, kv_dtype, out_dtype)
 
-    def check_kv_dtype(self, data: Any) -> None:
+    @property
+    def is_nvfp4(self) -> bool:
+        return self.kv_dtype == np.uint8
+
+    def check_kv_dtype(self, data: Any, kv_cache_sf: Any) -> None:
         """fp8 may be stored as uint8."""
+        if self.is_nvfp4 != (kv_cache_sf is not None):
+            raise NotImplementedError(
+                "kv_cache_sf goes with NVFP4, whose kv_data_type is uint8, and is implemented for nothing else; "
+                f"the plan has {self.kv_dtype}, and kv_cache_sf is {'None' if kv_cache_sf is None else 'given'}"
+            )
         for array in jax.tree.leaves(data):
             found = getattr(array, "dtype", self.kv_dtype)
             if found != self.kv_dtype and not (found == np.uint8 and self.kv_dtype in fp8.FORMATS):
@@ -83,7 +92,7 @@ class WrapperPlan:
     scoring: Scoring
     batch_invariant: bool = static_field()
     rows: int | None = static_field(None)  # of q, where the plan fixes them
-    max_keys: int | None = static_field(None)  # the length of the copy that ROPE_LLAMA rotates
+    max_keys: int | None = static_field(None)  # the length of the copy that ROPE_LLAMA and NVFP4 need
 
 
 class PageLists(NamedTuple):
@@ -134,13 +143,11 @@ class PageLists(NamedTuple):
         longest = int(np.diff(checks.narrowable("indptr", self.indptr, 1)).max(initial=1))
         return padded if longest <= padded else _power_of_two(longest)
 
-    def max_keys(self, batch: Batch, page_size: int, buffer_size: int | None) -> int | None:
+    def max_keys(self, batch: Batch, page_size: int) -> int | None:
         """A bound on the keys of all requests together, or None for all that the table holds."""
-        if buffer_size is None and not checks.is_traced(batch):
+        if not checks.is_traced(batch):
             return _power_of_two(int(np.asarray(batch.seq_lens).sum()))
-        if self.block_tables is not None:
-            return None
-        return max(buffer_size or 0, len(self.indices)) * page_size
+        return len(self.indices) * page_size if self.block_tables is None else None
 
 
 def _power_of_two(least: int) -> int:

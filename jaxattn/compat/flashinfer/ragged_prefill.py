@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.compat.common import only_defaults
+from jaxattn.compat.flashinfer import nvfp4
 from jaxattn.compat.flashinfer.keys import RaggedKeys
 from jaxattn.compat.flashinfer.plans import PlannedTensors, WrapperPlan, check_restates, wants_invariance
 from jaxattn.compat.flashinfer.scoring import Scoring
@@ -19,6 +20,8 @@ from jaxattn.core.serialisation import exportable
 @exportable
 class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
     """The prefill wrapper, for keys and values that lie end to end. What is not described here is as it is there.
+
+    As in FlashInfer, sinks are given by setting the attribute `_sinks`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -128,7 +131,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         invariant = wants_invariance(fixed_split_size, disable_split_kv)
         return self._set_plan(WrapperPlan((starts, key_starts), tensors, scoring, invariant))
 
-    @only_defaults("o_scale kv_cache_sf")
+    @only_defaults("o_scale")
     def run(
         self,
         q: Any,
@@ -155,14 +158,17 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
             q: The queries, `[T, Hq, D]`.
             k: The keys, `[total_keys, Hkv, D]`, or in the `"HND"` layout `[Hkv, total_keys, D]`.
             v: The values, shaped like the keys.
+            kv_cache_sf: For NVFP4, a pair: the scales of `k` and those of `v`.
 
         Returns:
             The output, shaped like the queries, or `(out, lse)`.
         """
         plan = self._planned()
         kv_dtype, (starts, key_starts) = plan.tensors.kv_dtype, plan.requests
-        plan.tensors.check_kv_dtype((k, v))
-        if kv_dtype in fp8.FORMATS:
+        plan.tensors.check_kv_dtype((k, v), kv_cache_sf)
+        if kv_cache_sf is not None:
+            k, v = nvfp4.decode_ragged(k, v, kv_cache_sf, q.dtype)
+        elif kv_dtype in fp8.FORMATS:
             k, v = (x.view(kv_dtype) if x.dtype == np.uint8 else x for x in (k, v))
         keys = RaggedKeys.parse(k, v, self._settings.layout, starts, key_starts, k_scale, v_scale)
         plan.tensors.check(q, keys.num_kv_heads, keys.k.shape[2], None)
@@ -174,6 +180,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
             keys,
             *args,
             q_scale=q_scale,
+            sinks=self._sinks,
             out=out,
             lse=lse,
             return_lse=return_lse,

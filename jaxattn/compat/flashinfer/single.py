@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from jaxattn.compat.common import only_defaults, parse_dtype
+from jaxattn.compat.flashinfer import nvfp4
 from jaxattn.compat.flashinfer.keys import RaggedKeys
 from jaxattn.compat.flashinfer.results import in_base_2
 from jaxattn.compat.flashinfer.scoring import Scoring, attend_scored
@@ -12,7 +13,7 @@ from jaxattn.core import checks
 from jaxattn.core.pool import CACHE_DTYPES
 
 
-@only_defaults("custom_mask packed_custom_mask kv_cache_sf")
+@only_defaults("custom_mask packed_custom_mask")
 def single_prefill_with_kv_cache(
     q: Any,
     k: Any,
@@ -48,6 +49,7 @@ def single_prefill_with_kv_cache(
         scale_k: The same for the keys, `[Hkv]`.
         scale_v: The same for the values, `[Hkv]`.
         o_dtype: The output's dtype, by default the queries'.
+        kv_cache_sf: For NVFP4, a pair: the scales of `k` and those of `v`.
 
     Returns:
         The output, shaped like the queries, or `(out, lse)` with a base-2 LSE of shape `[T, Hq]`.
@@ -68,6 +70,8 @@ def single_prefill_with_kv_cache(
         rope_scale=rope_scale,
         rope_theta=rope_theta,
     )
+    if kv_cache_sf is not None:
+        k, v = nvfp4.decode_ragged(k, v, kv_cache_sf, q.dtype)
     result = attend_scored(
         q,
         RaggedKeys.parse(k, v, kv_layout, [0, len(q)], None, k_scale, v_scale),

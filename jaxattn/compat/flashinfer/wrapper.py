@@ -6,14 +6,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
 
 from jaxattn.backends.registry import BACKENDS
+from jaxattn.cache.batch import Batch
 from jaxattn.compat.common import output_dtype, wrap
+from jaxattn.compat.flashinfer import nvfp4
 from jaxattn.compat.flashinfer.keys import PagedKeys, with_token_axis
 from jaxattn.compat.flashinfer.plans import PageLists, PlannedTensors, WrapperPlan
 from jaxattn.compat.flashinfer.results import check_lse, check_lse_form, in_lse_form
 from jaxattn.compat.flashinfer.scoring import Keys, Scoring, attend_scored
 from jaxattn.core import checks, rules
+from jaxattn.core.metadata import check_batch
 
 _FLASHINFER_BACKENDS = (
     "fa2",
@@ -61,6 +65,7 @@ class WrapperSettings(NamedTuple):
     use_cuda_graph: bool
     buffer_size: int | None  # of the page ids
     takes_sinks: bool  # as the first of `run`'s further positional arguments
+    interleaves_scales: bool  # of NVFP4 values
 
 
 class Wrapper:
@@ -69,6 +74,8 @@ class Wrapper:
     # SGLang reads these two. It fills the first, and gives it to `plan`.
     _paged_kv_indices_buf: Any = None
     _custom_mask_buf: None = None
+    # The ragged wrapper's `run` has no argument for sinks. FlashInfer has its callers set this instead.
+    _sinks: Any = None
 
     def __init__(
         self,
@@ -82,20 +89,30 @@ class Wrapper:
     ) -> None:
         rules.check_layout(layout, kv_axis=1)
         size = None if indices_buffer is None else len(indices_buffer)
-        backend = parse_backend(backend)
-        self._settings = WrapperSettings(layout, backend, batch_invariant, bool(use_cuda_graph), size, takes_sinks)
+        self._settings = WrapperSettings(
+            layout=layout,
+            backend=parse_backend(backend),
+            batch_invariant=batch_invariant,
+            use_cuda_graph=bool(use_cuda_graph),
+            buffer_size=size,
+            takes_sinks=takes_sinks,
+            interleaves_scales=backend == "trtllm-gen",
+        )
         self._paged_kv_indices_buf = indices_buffer
         self._plan: WrapperPlan | None = None
         self._captured = False
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node(cls, lambda self: ([self._plan], self._settings), cls._unflatten)
+        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+
+    def _flatten(self) -> tuple[list[Any], WrapperSettings]:
+        return [self._plan, self._sinks], self._settings
 
     @classmethod
     def _unflatten(cls, settings: Any, leaves: Sequence[Any]) -> Self:
         wrapper = object.__new__(cls)
         wrapper._settings = WrapperSettings(*settings)  # an exported function gives back a plain tuple
-        (wrapper._plan,) = leaves
+        wrapper._plan, wrapper._sinks = leaves
         wrapper._captured = False
         return wrapper
 
@@ -141,6 +158,11 @@ class Wrapper:
         return self._plan
 
     def _set_plan(self, plan: WrapperPlan) -> Self:
+        if plan.tensors.is_nvfp4 and self._settings.interleaves_scales:
+            raise NotImplementedError(
+                "backend='trtllm-gen' reads NVFP4 values' scales interleaved, which is not implemented; "
+                "store them in order, and use backend='fa2'"
+            )
         if self._captured:
             message = "a jitted function closed over this wrapper, and keeps its old plan; pass it as an argument"
             warnings.warn(message, RuntimeWarning, stacklevel=5)
@@ -159,8 +181,8 @@ class Wrapper:
     ) -> Self:
         page_size = checks.static_int("page_size", tensors.page_size, minimum=1)
         batch = pages.batch(query_starts, page_size, self._settings.buffer_size)
-        is_rotary = scoring.pos_encoding_mode == "ROPE_LLAMA"
-        max_keys = pages.max_keys(batch, page_size, self._settings.buffer_size) if is_rotary else None
+        copies = scoring.pos_encoding_mode == "ROPE_LLAMA" or tensors.is_nvfp4
+        max_keys = pages.max_keys(batch, page_size) if copies else None
         return self._set_plan(WrapperPlan(batch, tensors, scoring, batch_invariant, rows, max_keys))
 
     def _rescore(self, pos_encoding_mode: str, **options: Any) -> None:
@@ -174,18 +196,37 @@ class Wrapper:
             raise ValueError(f"pos_encoding_mode is {pos_encoding_mode!r}, but the plan's is {planned!r}")
         self._plan = dataclasses.replace(plan, scoring=dataclasses.replace(plan.scoring, **options))
 
-    def _paged_keys(self, q: Any, data: Any, k_scale: Any, v_scale: Any, window_left: int | None = None) -> PagedKeys:
-        """Check the arguments of `run` against the plan."""
+    def _paged_keys(
+        self,
+        q: Any,
+        data: Any,
+        k_scale: Any,
+        v_scale: Any,
+        kv_cache_sf: Any,
+        window_left: int | None = None,
+        batch: Batch | None = None,
+    ) -> Keys:
+        """Check the arguments of `run` against the plan. `batch` takes the place of the plan's."""
         plan, layout = self._planned(), self._settings.layout
+        batch = plan.requests if batch is None else batch
         if window_left not in (None, plan.scoring.window_left):
             raise ValueError(f"window_left is {window_left}, but the plan's is {plan.scoring.window_left}")
-        plan.tensors.check_kv_dtype(data)
+        plan.tensors.check_kv_dtype(data, kv_cache_sf)
+        left, _ = plan.scoring.window
+        is_known = not checks.is_traced(batch, q, data)
+        if kv_cache_sf is not None:
+            halves = nvfp4.parse_pages(data, kv_cache_sf, layout)
+            num_pages, page_size, heads, head_bytes = halves[0][0].shape
+            plan.tensors.check(q, heads, 2 * head_bytes, page_size)
+            if is_known:
+                arrays = map(np.asarray, (batch.query_start_loc, batch.seq_lens, batch.block_table))
+                check_batch(*arrays, num_pages=num_pages, page_size=page_size, num_tokens=len(q), left=left)
+            return nvfp4.gather(halves, batch, plan.max_keys, q.dtype, k_scale, v_scale)
         cache = wrap(with_token_axis(data, layout), layout, plan.tensors.kv_dtype, k_scale, v_scale)
         plan.tensors.check(q, cache.num_kv_heads, cache.head_dim, cache.page_size)
-        if not checks.is_traced(plan.requests, q, data):
-            left, _ = plan.scoring.window
-            plan.requests.validate(cache, num_tokens=len(q), sliding_window=None if left is None else left + 1)
-        return PagedKeys(cache, plan.requests, plan.max_keys)
+        if is_known:
+            batch.validate(cache, num_tokens=len(q), sliding_window=None if left is None else left + 1)
+        return PagedKeys(cache, batch, plan.max_keys)
 
     def _attend(
         self,
