@@ -2,14 +2,14 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import numpy as np
 from huggingface_hub import errors
-from safetensors import SafetensorError, safe_open
+
+from jaxattn.models.weights import StoredTensors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,35 +55,31 @@ class Checkpoint:
         return content
 
     def stop_tokens(self) -> frozenset[int]:
-        ids = self.json("generation_config.json", optional=True).get("eos_token_id")
-        if ids is None:
-            ids = self.json("config.json").get("eos_token_id")
-        return frozenset([] if ids is None else np.ravel(ids).tolist())
+        """As in transformers, those of `generation_config.json` replace those of `config.json`."""
+        for file in "generation_config.json", "config.json":
+            stated = self.json(file, optional=True).get("eos_token_id")
+            if stated is None:
+                continue
+            ids = np.ravel(stated).tolist()
+            if not all(isinstance(each, int) for each in ids):
+                raise ValueError(f"eos_token_id in {file} must be a token's id or a list of them, got {stated!r}")
+            return frozenset(ids)
+        return frozenset()
 
-    def tensors(self) -> Callable[[str, tuple[int, ...]], np.ndarray]:
-        """A function that reads one tensor by name, and checks its shape."""
-        files: dict[str, Any] = {}
-        for path in self._weight_files():
-            try:
-                file = safe_open(path, framework="numpy")
-            except SafetensorError as error:
-                raise ValueError(f"{path} is damaged: {error}") from None
-            files |= dict.fromkeys(file.keys(), file)
-
-        def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-            if name not in files:
-                raise ValueError(f"model {self.name!r} has no tensor {name}")
-            tensor = files[name].get_tensor(name)
-            if tensor.shape != shape:
-                raise ValueError(f"tensor {name} has shape {tensor.shape}, but config.json implies {shape}")
-            return tensor
-
-        return read
+    def tensors(self) -> StoredTensors:
+        if self.find("adapter_config.json") and (
+            self.find("adapter_model.safetensors") or self.find("adapter_model.bin")
+        ):
+            raise ValueError(
+                f"model {self.name!r} has an adapter_config.json, and adapters are not applied; "
+                "merge it into the weights, and save those in a folder of their own"
+            )
+        return StoredTensors(self.name, self._weight_files())
 
     def _weight_files(self) -> list[Path]:
         if single := self.find("model.safetensors"):
             return [single]
         file_of_tensor = self.json("model.safetensors.index.json", optional=True).get("weight_map")
-        if not file_of_tensor:
+        if not file_of_tensor or not isinstance(file_of_tensor, dict):
             raise ValueError(f"model {self.name!r} has no weights in the safetensors format")
         return [self.require(file) for file in sorted(set(file_of_tensor.values()))]

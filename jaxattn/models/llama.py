@@ -21,9 +21,13 @@ from jaxattn.core.lengths import ordered
 from jaxattn.core.pytrees import static_field
 from jaxattn.core.sharding import CacheSharding
 from jaxattn.models.config import Config
+from jaxattn.models.weights import StoredTensors
 
 type Layer = dict[str, jax.Array]
 type Reader = Callable[[str, tuple[int, ...]], Any]
+type Scales = tuple[float, ...]  # one for each layer
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @jax.tree_util.register_dataclass
@@ -37,6 +41,7 @@ class Llama:
     head: jax.Array | None  # None if it is the embedding
     config: Config = static_field()
     mesh: Mesh | None = dataclasses.field(default=None, metadata={"static": True})  # see parallel.py
+    kv_scales: tuple[Scales, Scales] | None = dataclasses.field(default=None, metadata={"static": True})  # for fp8
 
     @classmethod
     def load(cls, config: Config, read: Reader, dtype: DTypeLike) -> Self:
@@ -45,17 +50,25 @@ class Llama:
         def tensor(name: str, *shape: int) -> Any:
             return read(name, shape).astype(dtype)
 
-        words = config.vocab_size, config.hidden_size
-        return cls(
-            embedding=jnp.asarray(tensor("model.embed_tokens.weight", *words)),
+        embedding, head = _load_words(config, read, dtype)
+        model = cls(
+            embedding=embedding,
             layers=[_load_layer(config, tensor, f"model.layers.{i}") for i in range(config.num_layers)],
             final_norm=jnp.asarray(tensor("model.norm.weight", config.hidden_size)),
-            head=None if config.tied_embeddings else jnp.asarray(tensor("lm_head.weight", *words)),
+            head=head,
             config=config,
         )
+        if isinstance(read, StoredTensors):
+            read.warn_of_unread()
+        return model
 
     def scanned(self) -> Self:
-        """The same model under `lax.scan`. It compiles faster, but copies each layer's weights as it goes."""
+        """The same model under `lax.scan`. It compiles faster, but copies each layer's weights as it goes.
+
+        A window is static, so a model in which only some layers have one stays unrolled.
+        """
+        if self.config.full_layers:
+            return self
         return dataclasses.replace(self, layers=jax.tree.map(lambda *each: jnp.stack(each), *self.layers))
 
     def new_cache(
@@ -64,8 +77,14 @@ class Llama:
         config = self.config
         shape = num_pages, page_size, config.num_kv_heads, config.head_dim
         sharding = CacheSharding(self.mesh, heads=self.mesh.axis_names) if self.mesh and not host else None
+        k_scale, v_scale = self.kv_scales or (1.0, 1.0)
         return KVCache.zeros(
-            *shape, dtype=dtype or self.embedding.dtype, num_layers=config.num_layers, sharding=sharding
+            *shape,
+            dtype=dtype or self.embedding.dtype,
+            num_layers=config.num_layers,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            sharding=sharding,
         )
 
     def beside[T](self, arrays: T) -> T:
@@ -93,7 +112,7 @@ class Llama:
         attention = paged_attention if groups is None else functools.partial(cascade_attention, group_start_loc=groups)
         slots = batch.slots(num_tokens, cache.page_size)
         angles = batch.positions(num_tokens)[:, None, None] * np.array(config.rope_frequencies, np.float32)
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        cos, sin = jnp.cos(angles) * config.rope_magnitude, jnp.sin(angles) * config.rope_magnitude
 
         def rotate(x: jax.Array) -> jax.Array:
             a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
@@ -104,14 +123,15 @@ class Llama:
             parts = jnp.split(joined.reshape(num_tokens, shards, -1), np.cumsum(sizes) // shards, axis=2)
             return [part.reshape(num_tokens, -1) for part in parts]
 
-        def block(x: jax.Array, cache: KVCache, layer: Layer, index: Any) -> tuple[jax.Array, KVCache]:
+        def block(
+            x: jax.Array, cache: KVCache, layer: Layer, index: Any, window: int | None
+        ) -> tuple[jax.Array, KVCache]:
             qkv = _project(self._norm(x, layer["attention_norm"]), layer, "qkv")
             parts = split(qkv, [config.head_dim * heads for heads in (config.num_heads, config.num_kv_heads)])
             q, k, v = (part.reshape(num_tokens, -1, config.head_dim) for part in parts)
             if config.qk_norm:
                 q, k = self._norm(q, layer["q_norm"]), self._norm(k, layer["k_norm"])
             cache = cache.write(rotate(k), v, slots, layer=index, backend=backend)
-            window = config.sliding_window
             out = attention(rotate(q), cache, batch, sliding_window=window, layer=index, backend=backend)
             x += _project(out.reshape(num_tokens, -1), layer, "o")
             gate, up = split(_project(self._norm(x, layer["mlp_norm"]), layer, "gate_up"), [config.intermediate_size])
@@ -120,12 +140,13 @@ class Llama:
         x = self.embedding[tokens]
         if isinstance(self.layers, list):
             for index, layer in enumerate(self.layers):
-                x, cache = block(x, cache, layer, index)
+                window = None if index in config.full_layers else config.sliding_window
+                x, cache = block(x, cache, layer, index, window)
         else:
 
             def scan_block(carry: tuple[jax.Array, KVCache, Any], layer: Layer) -> tuple[Any, None]:
                 x, cache, index = carry
-                x, cache = block(x, cache, layer, index)
+                x, cache = block(x, cache, layer, index, config.sliding_window)
                 return (x, cache, index + 1), None
 
             (x, cache, _), _ = lax.scan(scan_block, (x, cache, jnp.int32(0)), self.layers)
@@ -147,6 +168,18 @@ def _matmul(axes: str, x: jax.Array, weight: jax.Array) -> jax.Array:
 def _project(x: jax.Array, layer: Layer, name: str) -> jax.Array:
     y = _matmul("ti,io->to", x, layer[name])
     return (y + layer[f"{name}_bias"] if f"{name}_bias" in layer else y).astype(x.dtype)
+
+
+def _load_words(config: Config, read: Reader, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
+    """The embedding and the head. As in transformers, either stands for a tied pair, and two that differ stay two."""
+    names = [_EMBEDDING, _HEAD]
+    if config.tied_embeddings:
+        stored = [name for name in names if isinstance(read, StoredTensors) and name in read]
+        names = stored or [_EMBEDDING]
+    embedding, *head = (read(name, (config.vocab_size, config.hidden_size)).astype(dtype) for name in names)
+    if not head or (config.tied_embeddings and np.array_equal(embedding, head[0])):
+        return jnp.asarray(embedding), None
+    return jnp.asarray(embedding), jnp.asarray(head[0])
 
 
 def _load_layer(config: Config, tensor: Callable[..., Any], prefix: str) -> Layer:

@@ -2,7 +2,9 @@ import copy
 
 import pytest
 
-from jaxattn.models.config import MODEL_TYPES, Config
+from jaxattn.models.caveats import CheckpointWarning
+from jaxattn.models.config import Config
+from jaxattn.models.fields import MODEL_TYPES
 
 LEAST = {
     "model_type": "llama",
@@ -24,7 +26,7 @@ def test_defaults(model_type, nulls):
     config = Config.from_json(LEAST | {"model_type": model_type} | dict.fromkeys(nulls))
     assert (config.num_kv_heads, config.norm_eps, config.tied_embeddings) == (4, 1e-6, False)
     assert config.head_dim == (128 if model_type == "qwen3" else 16)
-    assert config.sliding_window == (4096 if model_type == "mistral" else None)
+    assert config.sliding_window == (4096 if model_type in ("mistral", "ministral") else None)
     assert config.biased == ({"q", "k", "v"} if model_type == "qwen2" else set())
     assert config.rope_frequencies[config.head_dim // 4] == pytest.approx(10000**-0.5)
 
@@ -45,6 +47,17 @@ def test_a_missing_size_gets_no_default(key):
         ({"num_attention_heads": 0}, "num_attention_heads in config.json must be a whole number"),
         ({"hidden_size": "64"}, "hidden_size in config.json must be a whole number"),
         ({"tie_word_embeddings": "no"}, "config.json is not valid: .*tie_word_embeddings"),
+        ({"max_position_embeddings": None}, "max_position_embeddings in config.json must be a whole number"),
+        ({"is_causal": False}, "unsupported is_causal in config.json: False"),
+        ({"per_layer_config": {"0": {"rms_norm_eps": 1.0}}}, "unsupported per_layer_config"),
+        ({"transformers_weights": "other.safetensors"}, "unsupported transformers_weights"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads in config.json must divide the 4 heads"),
+        ({"rope_theta": "1e4"}, "rope_theta in config.json must be a number above 0"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "rope_parameters .* for all layers"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window in config.json must be a whole number"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "not valid: (?s:.*)layer_types"),
+        ({"model_type": "qwen3", "layer_types": ["chunked_attention"] * 2}, "'chunked_attention' in layer_types"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "layer_types .* has no window"),
     ],
 )
 def test_bad_fields(changes, message):
@@ -70,5 +83,22 @@ def test_heads_of_their_own_size_need_not_divide_the_hidden_size():
     assert (config.hidden_size, config.num_heads, config.head_dim) == (64, 6, 32)
 
 
-def test_fields_that_do_not_affect_inference_are_not_checked():
-    assert Config.from_json(LEAST | {"initializer_range": 2, "torch_dtype": "auto"}) == Config.from_json(LEAST)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"initializer_range": 2, "torch_dtype": "auto", "generator": "a script"},
+        {"is_causal": True, "quantization_config": None, "hidden_act": "swish"},
+        {"layer_types": ["full_attention"] * 2, "sliding_window": 8},
+        {"sliding_window": 512},
+    ],
+)
+def test_fields_that_do_not_affect_inference_are_not_checked(changes):
+    assert Config.from_json(LEAST | changes) == Config.from_json(LEAST)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"sliding_window": 8}, {"attention_chunk_size": 8}, {"auto_map": {"AutoModelForCausalLM": "a.B"}}]
+)
+def test_what_is_no_part_of_the_architecture_is_named(changes):
+    with pytest.warns(CheckpointWarning, match=f"{min(changes)} in config.json"):
+        assert Config.from_json(LEAST | changes) == Config.from_json(LEAST)

@@ -1,12 +1,7 @@
-import jax
-import numpy as np
 import pytest
-import torch
 
-import jaxattn as ja
 from jaxattn.models.config import Config
-from jaxattn.models.llama import Llama
-from tests.models.tiny import SIZES, load, save_tiny
+from tests.models.tiny import SIZES, assert_same_logits, edit_json, load, save_tiny
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -28,12 +23,38 @@ LLAMA3 = {
     ],
 )
 def test_logits_match_transformers(tmp_path, model_type, config):
-    theirs, ours = save_tiny(tmp_path, model_type, **config), load(tmp_path)
-    tokens = np.random.default_rng(0).integers(97, size=24)
-    want = theirs(torch.tensor(tokens)[None]).logits[0, -1].detach().numpy()
-    model = ours if model_type == "llama" else ours.scanned()
-    _, logits = jax.jit(Llama.__call__)(model, ours.new_cache(2, 16), ja.Batch([0, 24], [24], [[1, 0]]), tokens)
-    np.testing.assert_allclose(logits[0], want, atol=2e-5 * np.abs(want).max())
+    save_tiny(tmp_path, model_type, **config)
+    ours = load(tmp_path)
+    assert_same_logits(ours if model_type == "llama" else ours.scanned(), tmp_path)
+
+
+MIXED = ["full_attention", "sliding_attention"]
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 128}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("mistral", {"layer_types": MIXED, "sliding_window": 8}),
+        pytest.param("ministral", {"layer_types": MIXED[::-1], "sliding_window": 8}, marks=pytest.mark.long),
+        pytest.param(
+            "qwen2",
+            {"layer_types": None, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+            marks=pytest.mark.long,
+        ),
+        pytest.param(
+            "qwen3",
+            {"layer_types": MIXED, "use_sliding_window": True, "sliding_window": 8, "rope_parameters": YARN},
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_only_some_layers_have_a_window(tmp_path, model_type, changes):
+    save_tiny(tmp_path, model_type)
+    edit_json(tmp_path / "config.json", **changes)
+    ours = load(tmp_path)
+    assert len(ours.config.full_layers) == 1 and ours.config.sliding_window == 8
+    assert_same_logits(ours.scanned(), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -41,10 +62,9 @@ def test_logits_match_transformers(tmp_path, model_type, config):
     [
         ({"model_type": "gpt2"}, "unsupported architecture 'gpt2'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
-        ({"rope_scaling": {"type": "yarn"}}, "unsupported RoPE scaling 'yarn'"),
+        ({"rope_scaling": {"type": "longrope"}}, "unsupported RoPE scaling 'longrope' in rope_scaling"),
         ({"hidden_act": "gelu"}, "unsupported hidden_act"),
         ({"quantization_config": {"bits": 4}}, "unsupported quantization_config"),
-        ({"model_type": "qwen2", "use_sliding_window": True}, "unsupported use_sliding_window"),
         ({"head_dim": 12}, "head_dim must be"),
     ],
 )

@@ -1,8 +1,13 @@
 """Tiny random models from `transformers`."""
 
+import json
+
+import jax
+import numpy as np
 import torch
 import transformers
 
+import jaxattn as ja
 from jaxattn.models.checkpoint import Checkpoint
 from jaxattn.models.config import Config
 from jaxattn.models.llama import Llama
@@ -17,6 +22,7 @@ SIZES = {
     "head_dim": 16,
     "max_position_embeddings": 512,
 }
+TOKENS = np.random.default_rng(0).integers(97, size=64)
 
 
 def save_tiny(folder, model_type="llama", **config):
@@ -33,3 +39,23 @@ def save_tiny(folder, model_type="llama", **config):
 def load(folder, dtype="float32"):
     checkpoint = Checkpoint(str(folder))
     return Llama.load(Config.from_json(checkpoint.json("config.json")), checkpoint.tensors(), dtype)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def logits(model, kv_dtype=None):
+    """After each of `TOKENS`."""
+    cache, batch = model.new_cache(4, 16, kv_dtype), ja.Batch([0, 64], [64], [[1, 0, 3, 2]])
+    return np.asarray(jax.jit(Llama.__call__)(model, cache, batch, TOKENS, np.arange(64))[1])
+
+
+def their_logits(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model(torch.tensor(TOKENS)[None]).logits[0].detach().numpy()
+
+
+def assert_same_logits(model, folder):
+    want = their_logits(folder)
+    np.testing.assert_allclose(logits(model), want, atol=2e-5 * np.abs(want).max())
