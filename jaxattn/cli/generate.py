@@ -26,8 +26,11 @@ from jaxattn.core.rules import INT32_MAX
 from jaxattn.engine.engine import PAGE_SIZE, Engine, Settings, check_prompt
 from jaxattn.engine.scheduler import Request
 from jaxattn.models import parallel
+from jaxattn.models.calibration import calibrated
+from jaxattn.models.caveats import reported
 from jaxattn.models.checkpoint import Checkpoint
 from jaxattn.models.config import Config
+from jaxattn.models.generation import warn_of_unused_settings
 from jaxattn.models.llama import Llama
 from jaxattn.models.tokenizer import Tokenizer
 
@@ -37,6 +40,7 @@ _HOTTEST = 1e30  # all tokens are equally likely by then, and float32 ends soon 
 _BYTES_PER_LAYER_COMPILED = 25 * 10**9
 
 
+@reported(lambda message: note("jaxattn: warning:", *message.split()))
 def generate(args: argparse.Namespace) -> bool:
     """Whether every prompt was served. Whatever can be refused is refused before the weights are fetched."""
     given = _given_prompts(args)
@@ -60,9 +64,12 @@ def generate(args: argparse.Namespace) -> bool:
         return False
 
     prompts = list(admitted.values())
-    settings = settings_for(args, prompts, checkpoints[0].stop_tokens())
+    warn_of_unused_settings(checkpoints[0], sampling=args.temperature > 0)
+    settings = settings_for(args, prompts, tokenizer.stop_tokens)
     memory.check_caches(settings, configs, dtype, args.tensor_parallel)
-    models = [_load(config, each, dtype, mesh) for config, each in zip(configs, checkpoints, strict=True)]
+    models = [
+        _load(config, each, dtype, settings.kv_dtype, mesh) for config, each in zip(configs, checkpoints, strict=True)
+    ]
     if target.platform == "cpu":
         models = [m.scanned() if _is_short_job(m, settings, prompts, args.max_new_tokens) else m for m in models]
     memory.check_caches(settings, configs, dtype, args.tensor_parallel)  # again, now beside the weights
@@ -123,11 +130,15 @@ def _prepare_transformers() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
-def _load(config: Config, checkpoint: Checkpoint, dtype: str, mesh: Mesh | None) -> Llama:
-    if mesh is None:
-        return Llama.load(config, checkpoint.tensors(), dtype)
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):  # it may not fit on one of the devices
+def _load(config: Config, checkpoint: Checkpoint, dtype: str, fp8: np.dtype | None, mesh: Mesh | None) -> Llama:
+    def load() -> Llama:
         model = Llama.load(config, checkpoint.tensors(), dtype)
+        return model if fp8 is None else calibrated(model, fp8)
+
+    if mesh is None:
+        return load()
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):  # it may not fit on one of the devices
+        model = load()
     return parallel.shard(model, mesh)
 
 

@@ -26,7 +26,7 @@ class ResultPrinter:
         self,
         prompts: Sequence[Prompt],
         requests: Mapping[int, Request],
-        decode: Callable[[Sequence[int]], str],
+        decode: Callable[[Sequence[int], Sequence[int]], str],
         *,
         as_json: bool,
     ) -> None:
@@ -78,7 +78,7 @@ class ResultPrinter:
             with tqdm.external_write_mode(sys.stderr):
                 note(prompt.located(f"jaxattn: error: the model's logits for prompt {index + 1} are not finite"))
             return
-        text = self._decode(request.generated)
+        text = self._decode(request.generated, request.tokens[: request.prompt_len])
         if self._as_json:
             record = {"prompt": prompt.text, "token_ids": request.generated, "text": text}
             result = json.dumps({**record, "prompt_number": index + 1} if numbered else record)

@@ -64,7 +64,7 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"the tokenizer of {self._checkpoint.name!r} failed on {prompt[:40]!r}: {error}") from None
 
-    def decode(self, tokens: Sequence[int], *, after: Sequence[int] = ()) -> str:
+    def decode(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text that `tokens` add to that of `after`. Alone, they may lose the space that they begin with."""
         before, whole = self._text(after), self._text([*after, *tokens])
         return whole.removeprefix(before) if whole.startswith(before) else self._text(tokens)

@@ -29,7 +29,9 @@ def run(monkeypatch):
             return list(requests.values())
 
         def serve(args):
-            results = ResultPrinter([Prompt("same")] * 5, requests, lambda tokens: f"t{tokens[0]}", as_json=args.json)
+            results = ResultPrinter(
+                [Prompt("same")] * 5, requests, lambda tokens, _prompt: f"t{tokens[0]}", as_json=args.json
+            )
             results.serve(types.SimpleNamespace(step=step))
 
         monkeypatch.setattr(generate, "generate", serve)
