@@ -2,19 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import psutil
 
 from jaxattn.core.rules import INT32_MAX
 from jaxattn.engine.engine import Settings
 from jaxattn.models.config import Config
 
 _BOOKKEEPING = 200  # about how many bytes the pool's Python objects take for a page
-# Control groups of versions 2 and 1, by their controller's name: the file with the limit, and the statistic for use.
-_CGROUPS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,31 +71,5 @@ def free_on_devices(count: int) -> float:
     return min((report.get("bytes_limit") or math.inf) - report.get("bytes_in_use", 0) for report in reports)
 
 
-def free_on_host(root: Path = Path("/")) -> float:
-    """Swap included, and within a container's limit. It is infinite where there is no Linux to ask."""
-    machine = _figures(root / "proc/meminfo")
-    in_memory = min([machine.get("MemAvailable:", math.inf) * 1024, *_free_in_cgroups(root)])
-    return in_memory + machine.get("SwapFree:", 0) * 1024
-
-
-def _free_in_cgroups(root: Path) -> Iterator[int]:
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controller, name = line.split(":", 2)
-        if controller in _CGROUPS:
-            limit_file, used = _CGROUPS[controller]
-            own = Path(name.lstrip("/"))
-            for group in own, *own.parents:
-                folder = root / "sys/fs/cgroup" / controller / group
-                if (limit := _text(folder / limit_file).strip()).isdecimal():
-                    yield int(limit) - _figures(folder / "memory.stat").get(used, 0)
-
-
-def _figures(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, _text(path).splitlines()) if len(words) > 1}
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+def free_on_host() -> int:
+    return psutil.virtual_memory().available + psutil.swap_memory().free
