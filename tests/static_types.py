@@ -27,6 +27,13 @@ def the_result_follows_return_lse(q: jax.Array, cache: ja.KVCache, batch: ja.Bat
     assert_type(ja.cascade_attention(q, cache, batch, [0, 2], return_lse=True), Pair)
 
 
+def the_result_follows_return_logprobs(logits: jax.Array, rows: jax.Array, unknown: bool) -> None:
+    assert_type(serving.sample(logits, rows, rows, temperature=0, top_k=[1, None], top_p=rows, min_p=None), jax.Array)
+    assert_type(serving.sample(logits, rows, rows, return_logprobs=True, logprobs_mode="processed"), Pair)
+    assert_type(serving.sample(logits, rows, rows, return_logprobs=unknown), jax.Array | Pair)
+    serving.sample(logits, rows, rows, logprobs_mode="sampled")  # type: ignore[call-overload]
+
+
 def misspellings_are_refused(q: jax.Array, cache: ja.KVCache, batch: ja.Batch, configured: ja.BackendName) -> None:
     ja.paged_attention(q, cache, batch, backend="triton")
     ja.paged_attention(q, cache, batch, backend=configured)
