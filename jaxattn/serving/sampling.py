@@ -106,8 +106,8 @@ def sample(
     if logprobs_mode not in ("raw", "processed"):
         raise ValueError(f"logprobs_mode must be 'raw' or 'processed', got {logprobs_mode!r}")
     settings = read_settings(logits.shape, {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p})
-    is_constant = not checks.is_traced(temperature) and np.ndim(temperature) == 0
-    greedy = bool(temperature == 0) if is_constant else None
+    is_constant = not checks.is_traced(temperature) and np.asarray(temperature).ndim == 0
+    greedy = np.asarray(temperature).item() == 0 if is_constant else None
 
     if rules.flag("return_logprobs", return_logprobs):
         choose = functools.partial(_choose, greedy=greedy, mode=logprobs_mode)

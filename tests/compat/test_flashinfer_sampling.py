@@ -49,10 +49,8 @@ SAMPLERS = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [pytest.param(*case, marks=() if index == 5 else pytest.mark.long) for index, case in enumerate(SAMPLERS)],
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "settings"), SAMPLERS)
 def test_frequencies_are_those_of_the_exact_distribution(name, settings):
     keywords = {name: value for name, value in settings.items() if name != "joint"}
     if "joint" in settings:

@@ -49,19 +49,25 @@ def draw_mixed(row, settings=MIXED):
     return [np.asarray(each).reshape(DRAWS, -1).T for each in results]
 
 
-def test_mixed_rows_follow_their_own_distributions_and_report_them():
-    for settings, tokens, logprobs in zip(MIXED, *draw_mixed(ROW), strict=True):
+@pytest.fixture(scope="module")
+def mixed():
+    return draw_mixed(ROW)
+
+
+def test_mixed_rows_follow_their_own_distributions_and_report_them(mixed):
+    for settings, tokens, logprobs in zip(MIXED, *mixed, strict=True):
         want = filtered(ROW, **settings)
         assert follows(tokens, want), settings
         np.testing.assert_allclose(logprobs, np.log(want[tokens]), atol=1e-6)
 
 
 @pytest.mark.parametrize("wrong", [{"temperature": 1.0}, {"top_k": 3}, {"top_p": 0.8}, {"joint": True}])
-def test_the_frequencies_would_show_a_wrong_filter(wrong):
-    tokens, _ = draw_mixed(ROW)
+def test_the_frequencies_would_show_a_wrong_filter(mixed, wrong):
+    tokens, _ = mixed
     assert not follows(tokens[8], filtered(ROW, **MIXED[8] | wrong))
 
 
+@pytest.mark.long
 def test_ties_infinities_and_extreme_settings():
     row = [-np.inf, 1, 1, 0.0, -0.0, -1, -1, *[-np.inf] * 5]
     cases = [
@@ -81,6 +87,7 @@ def test_ties_infinities_and_extreme_settings():
     assert np.isfinite(logprobs).all()
 
 
+@pytest.mark.long
 def test_a_bad_traced_setting_spoils_only_its_row_and_compiles_nothing(compilations):
     good, _ = draw_mixed(ROW)
     compilations.clear()
@@ -92,6 +99,7 @@ def test_a_bad_traced_setting_spoils_only_its_row_and_compiles_nothing(compilati
     assert not compilations
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("row", [[np.nan, *ROW[1:]], [*ROW[1:], np.inf], [-np.inf] * len(ROW)])
 def test_an_unusable_row_gets_no_token(row):
     tokens, logprobs = draw_mixed(row)
@@ -128,6 +136,7 @@ def test_settings_that_are_known_to_be_off_cost_nothing():
     assert plain.count("cond[") == plain.count("platform_index["), "only the choice of platform may branch"
     assert program(temperature=None, top_p=None) == program(top_k=-1, min_p=0) == program(top_k=2**40) == plain
     assert not any(word in program(temperature=0, top_k=3, top_p=0.5) for word in ("random_bits", "cond[", " exp "))
+    assert program(temperature=jnp.float32(0)) == program(temperature=0)
     assert " sort[" not in program(top_k=3, top_p=0.5, min_p=0.1)
 
 
