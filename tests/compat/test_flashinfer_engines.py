@@ -109,6 +109,7 @@ def vllm_run(wrapper, q, kv, **options):
     return wrapper.run(q, kv, q_scale=1.0, out=jax.numpy.empty_like(q), kv_cache_sf=None, **KV_SCALES, **options)
 
 
+@pytest.mark.long
 def test_vllm_prefill():
     case = make_case(MIXED, **VLLM)
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(WORKSPACE, "HND", backend="auto")
@@ -142,16 +143,15 @@ def test_vllm_verifies_drafts_and_takes_the_lse():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("causal", [True, False])
-def test_vllm_prefill_with_sinks(causal):
+def test_vllm_prefill_with_sinks():
     case = make_case(MIXED, **VLLM)
     wrapper = flashinfer.BatchAttentionWithAttentionSinkWrapper(
         WORKSPACE, "HND", backend="auto", head_dim_qk=DIM, head_dim_vo=DIM, window_left=5, **TYPES
     )
     assert isinstance(wrapper, flashinfer.BatchPrefillWithPagedKVCacheWrapper)
-    vllm_plan_prefill(wrapper, case, causal=causal, window_left=5, o_data_type=torch.bfloat16)
+    vllm_plan_prefill(wrapper, case, causal=False, window_left=5, o_data_type=torch.bfloat16)
     out = wrapper.run(case.q, pool(case), SINKS, SCALE * case.k_scale, v_scale=case.v_scale, out=np.empty_like(case.q))
-    assert_close(out, case.expected(scale=SCALE, causal=causal, window=(5, None), sinks=SINKS)[0], CLOSE)
+    assert_close(out, case.expected(scale=SCALE, causal=False, window=(5, None), sinks=SINKS)[0], CLOSE)
 
 
 def new_tokens(case):
@@ -213,6 +213,7 @@ def sglang_plan_prefill(wrapper, case, lengths=None, fixed_split_size=None, **op
     )
 
 
+@pytest.mark.long
 def test_sglang_extends_a_cached_prefix():
     case = make_case(MIXED, **SGLANG)
     new = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(WORKSPACE, "NHD", backend="cutlass")

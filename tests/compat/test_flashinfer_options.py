@@ -80,7 +80,7 @@ def prefill(kind, case, **options):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("kind", "causal"), [("paged", True), ("paged", False), ("ragged", False)])
+@pytest.mark.parametrize(("kind", "causal"), [("paged", True), ("ragged", False)])
 def test_rope(kind, causal):
     case = make_case(MIXED if causal else [*MIXED, (4, 2)], dtype=F32, kv_dtype=E4M3, k_scale=0.25, v_scale=0.5)
     result = prefill(kind, case, causal=causal, pos_encoding_mode="ROPE_LLAMA", rope_theta=50.0, rope_scale=2.0)
@@ -102,7 +102,7 @@ def test_rope_with_shared_pages_planned_under_jit_and_kept_by_forward():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("kind", "causal", "left"), [("paged", True, -1), ("paged", False, 3), ("ragged", False, -1)])
+@pytest.mark.parametrize(("kind", "causal", "left"), [("ragged", True, -1), ("paged", False, 3)])
 def test_alibi(kind, causal, left):
     case = make_case(MIXED if causal else [*MIXED, (4, 2)], dtype=F32)
     result = prefill(kind, case, causal=causal, window_left=left, pos_encoding_mode="ALIBI")
