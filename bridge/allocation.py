@@ -15,7 +15,8 @@ import torch
 
 from jaxattn.bridge import dlpack, private, streams
 
-lent: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # the storages of all views
+# An attribute of each view's storage. A WeakSet would run Python as a view dies, where an interrupt is swallowed.
+_ALLOCATION = "_jaxattn_allocation"
 _pass_through = jax.jit(jax.lax.optimization_barrier, donate_argnums=0)
 
 
@@ -36,6 +37,7 @@ class Allocation:
 
     def __init__(self, arrays: Sequence[jax.Array]) -> None:
         """Consumes `arrays`."""
+        self.owner: weakref.ref[Any] | None = None  # the SharedKVCache
         devices = {device for array in arrays for device in array.devices()}
         if len(devices) > 1:
             raise ValueError(f"a shared cache must be on one device, got {sorted(map(str, devices))}")
@@ -82,8 +84,14 @@ class Allocation:
                 flat = torch.as_tensor(_DeviceBytes(address, array.nbytes, self), device=self.device)
             if flat.data_ptr() != address:
                 raise RuntimeError(f"Torch copied the cache instead of viewing it on {self.device}")
-            lent.add(flat.untyped_storage())
+            setattr(flat.untyped_storage(), _ALLOCATION, weakref.ref(self))
             return flat.view(dtype).view(array.shape)
+
+
+def is_shared(storage: torch.UntypedStorage) -> bool:
+    """Whether `storage` is a view of a `SharedKVCache` that still exists."""
+    allocation = getattr(storage, _ALLOCATION)() if hasattr(storage, _ALLOCATION) else None
+    return bool(allocation and allocation.owner and allocation.owner())
 
 
 class _DeviceBytes:

@@ -18,8 +18,8 @@ KERNEL_ALIGNMENT = {"cpu": 64, "cuda": 256}
 _QUICKER_TO_COPY = 2**16  # bytes on the host, below which an import costs more than a look at the values
 
 # What this module has lent or borrowed, so that taking such memory over can be refused before it does harm.
-_imports: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
-_exports: weakref.WeakValueDictionary[tuple[int, int], torch.UntypedStorage] = weakref.WeakValueDictionary()
+_imports: dict[int, weakref.ref[jax.Array]] = {}
+_exports: dict[tuple[int, int], weakref.ref[torch.UntypedStorage]] = {}
 
 
 def to_jax(tensor: torch.Tensor) -> jax.Array:
@@ -50,7 +50,7 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
     """
     streams.refuse_capture(tensor)
     array = borrow("tensor", tensor)
-    _imports[id(array)] = array
+    _remember(_imports, id(array), array)
     return array
 
 
@@ -82,8 +82,13 @@ def to_torch(array: jax.Array) -> torch.Tensor:
     streams.refuse_capture(device)
     tensor = _lend(array, device)
     storage = tensor.untyped_storage()
-    _exports[id(array), id(storage)] = storage
+    _remember(_exports, (id(array), id(storage)), storage)
     return tensor
+
+
+def _remember[K, V](table: dict[K, weakref.ref[V]], key: K, value: V) -> None:
+    """Until `value` dies. A WeakValueDictionary would run Python then, where an interrupt is swallowed."""
+    table[key] = weakref.ref(value, functools.partial(table.pop, key))
 
 
 def call_jax(fn: Callable[..., Any], device: torch.device, *args: Any) -> Any:
@@ -205,7 +210,7 @@ def torch_device(name: str, array: jax.Array) -> torch.device:
 
 
 def is_import(array: jax.Array) -> bool:
-    return _imports.get(id(array)) is array
+    return id(array) in _imports
 
 
 def is_exported(array: jax.Array) -> bool:
@@ -214,6 +219,7 @@ def is_exported(array: jax.Array) -> bool:
 
 def has_import(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether a live result of `to_jax` views the storage of one of `tensors`."""
-    starts = [array.unsafe_buffer_pointer() for array in list(_imports.values()) if not array.is_deleted()]
+    arrays = [reference() for reference in list(_imports.values())]
+    starts = [array.unsafe_buffer_pointer() for array in arrays if array is not None and not array.is_deleted()]
     storages = [tensor.untyped_storage() for tensor in tensors]
     return any(0 <= start - storage.data_ptr() < storage.nbytes() for start in starts for storage in storages)

@@ -10,6 +10,7 @@ import torch
 
 from jaxattn.bridge import calls, dlpack, streams
 from jaxattn.bridge.hf_mask import CausalMask, PagedOffset, read_mask
+from jaxattn.bridge.interrupts import SignalHold
 from jaxattn.bridge.shared import SharedKVCache
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
@@ -138,10 +139,10 @@ class PagedCache(transformers.Cache):
         streams.refuse_capture(self.block_table)
         beam_idx = beam_idx.to(self.block_table.device)
         used = self.block_table[:, : -(-self._real.shape[1] // self._page_size)].long()
-        with self.shared.torch() as kv:
+        with self.shared.torch() as kv, SignalHold():
             for layer in pages.as_bits(kv):
                 layer[used] = layer[used[beam_idx]]
-        self._keep(self._real[beam_idx])
+            self._keep(self._real[beam_idx])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         """Raises `NotImplementedError`, because the batch size is fixed."""
@@ -152,9 +153,10 @@ class PagedCache(transformers.Cache):
         raise NotImplementedError(_FIXED_SIZE)
 
     def _keep(self, real: torch.Tensor) -> None:
-        self._real = real
-        for layer in self.layers:
-            layer.length = real.shape[1]
+        with SignalHold():
+            self._real = real
+            for layer in self.layers:
+                layer.length = real.shape[1]
 
     def _check_implementation(self) -> None:
         if self._config._attn_implementation != _NAME:

@@ -6,7 +6,6 @@ round are slow ("platform") or abort where the driver lacks memory pools ("cuda_
 whole process. So the bridge keeps the default, and says when it has cost Torch much.
 """
 
-import contextlib
 import os
 import warnings
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _TOLERATED = 0.1  # the part of JAX's limit that may lie idle without a warning
-_OUR_FRAMES = (os.path.dirname(__file__), contextlib.__file__.removesuffix(".py"))  # a warning names the caller
+_OUR_FRAMES = (os.path.dirname(__file__),)  # a warning names the caller
 
 _warned: set[Any] = set()
 

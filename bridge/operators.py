@@ -11,6 +11,7 @@ from torch import Tensor
 
 from jaxattn import attention
 from jaxattn.bridge import dlpack, streams, views
+from jaxattn.bridge.interrupts import SignalHold
 from jaxattn.bridge.schema import OptionSchema
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
@@ -102,7 +103,8 @@ def varlen_attention(
 def write_kv(k: Tensor, v: Tensor, slots: Tensor, *storage: Any) -> None:
     """In Torch, because JAX updates only by donation, which on a CPU copies memory that it imported."""
     streams.refuse_capture(k, v, slots, *storage)
-    pages.TorchPages.of(Storage(*storage)).write(k, v, slots)
+    with SignalHold():  # or a key could be stored without its value
+        pages.TorchPages.of(Storage(*storage)).write(k, v, slots)
 
 
 def _paged(q: jax.Array, cache: KVCache, batch: tuple[jax.Array, ...], layer: jax.Array | None, **options: Any) -> Any:

@@ -1,9 +1,10 @@
 """A user's step function, compiled so that it provably updates the cache in place."""
 
+import collections
 import dataclasses
 import re
-import threading
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ import torch
 from jaxattn.cache.kv_cache import KVCache
 
 _HLO_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "uint8": "u8"}
+_MAX_PROGRAMS = 64
 
 
 def is_cache(node: Any) -> bool:
@@ -38,6 +40,11 @@ def _with_data(cache: KVCache, data: Any) -> KVCache:
     return dataclasses.replace(cache, data=data)
 
 
+def any_deleted(pools: Sequence[jax.Array]) -> bool:
+    """Whether a donation of `pools` has begun."""
+    return any(pool.is_deleted() for pool in pools)
+
+
 def check_arguments(args: Any) -> None:
     """`jax.jit` would wrap a wide integer round, perhaps to a real slot."""
     for leaf in jax.tree.leaves(args):
@@ -61,15 +68,15 @@ class _UncheckedError(Exception):
 class Program:
     """`fn` under `jax.jit`, with each of its compilations checked before it first runs.
 
-    Whatever a call raises before it has run leaves the pools untouched. The program must then be discarded.
+    Whatever a call raises before it has run leaves the pools untouched.
     """
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         # `step` holds this, not `self`, so that dropping the program frees it without waiting for the collector.
-        self._checking = checking = threading.Event()
+        self._checking = checking = types.SimpleNamespace(now=False)
 
         def step(pools: list[jax.Array], rest: Any, token: jax.Array | None, args: tuple[Any, ...]) -> Any:
-            if not checking.is_set():
+            if not checking.now:
                 raise _UncheckedError
             caches, out = _call_checked(fn, join(pools, rest), args)
             return *split(caches), out
@@ -82,12 +89,40 @@ class Program:
             return self._jitted(pools, *others)
         except _UncheckedError:
             pass
-        self._checking.set()
-        try:
-            _refuse_copies(self._jitted.lower(pools, *others).compile(), pools)
-            return self._jitted(pools, *others)  # which finds that compilation
-        finally:
-            self._checking.clear()
+        self._checking.now = True
+        _refuse_copies(self._jitted.lower(pools, *others).compile(), pools)
+        result = self._jitted(pools, *others)  # which finds that compilation
+        self._checking.now = False
+        return result
+
+    @property
+    def is_spoiled(self) -> bool:
+        """Whether a check failed or was cut short, so that JAX may remember a trace that never passed it."""
+        return bool(self._checking.now)
+
+
+class RecentPrograms:
+    """The programs of the functions that were used last."""
+
+    def __init__(self) -> None:
+        self._programs: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
+
+    def of(self, fn: Callable[..., Any]) -> Program:
+        key = fn if _is_hashable(fn) else id(fn)
+        if key not in self._programs or self._programs[key].is_spoiled:
+            self._programs[key] = Program(fn)
+        self._programs.move_to_end(key)
+        if len(self._programs) > _MAX_PROGRAMS:
+            self._programs.popitem(last=False)
+        return self._programs[key]
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _call_checked(fn: Callable[..., Any], caches: Any, args: tuple[Any, ...]) -> tuple[Any, Any]:

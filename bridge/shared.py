@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-import threading
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Literal, NamedTuple, Self
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +14,13 @@ import torch as pt  # the class below has a method named `torch`
 
 from jaxattn.bridge import dlpack, memory, private, program, streams, takeover
 from jaxattn.bridge.allocation import Allocation, InUseError
+from jaxattn.bridge.interrupts import SignalHold
+from jaxattn.bridge.turns import Turn, TurnQueue
 from jaxattn.bridge.views import jax_scales
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.core import checks
 from jaxattn.torch_common import arguments, pages
 
-_MAX_PROGRAMS = 64
 _ENDED = "this tensor came from a `with shared.torch()` block that has ended; open a new block, or clone it inside one"
 _MOVED = "SharedKVCache.adopt moved this memory; use the tensor that was given to it, and make any views of that again"
 _LOST = (
@@ -29,17 +29,20 @@ _LOST = (
 )
 
 
-class _Turn(NamedTuple):
-    """Who is using the cache, and through which method."""
+class _Loan(NamedTuple):
+    """What a `torch` block was given."""
 
-    thread: int
-    method: Literal["step", "torch"]
+    views: list[pt.Tensor]
+    storages: list[pt.UntypedStorage]
+    streams: set[pt.cuda.Stream]
+    has_side_streams: bool
 
 
 class SharedKVCache:
     """Takes over a JAX cache. JAX then writes through `step`, and Torch through `torch`.
 
-    Both use one allocation, whose address never changes. Threads take turns.
+    Both use one allocation, whose address never changes. Threads take turns. An interrupt, such as Ctrl-C, leaves
+    the cache whole and usable.
 
     Args:
         cache: A `KVCache`, or a pytree of them, on one device. Its arrays are consumed, not copied.
@@ -63,22 +66,29 @@ class SharedKVCache:
             raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
         caches = takeover.check_caches(cache)
         pools, rest = program.split(cache)
-        try:
-            self._allocation = Allocation(pools)
-        except InUseError as error:
-            if any(pool.is_deleted() for pool in pools):
-                # The attempt consumed the caller's arrays, and only a change in place can give the contents back.
-                survivors = jax.tree.leaves(program.join(error.survivors, rest), is_leaf=program.is_cache)
-                for given, survivor in zip(caches, survivors, strict=True):
-                    object.__setattr__(given, "data", survivor.data)
-            raise
-        self._rest = jax.device_put(rest, self._allocation.jax_device, may_alias=False)
         self._dtypes = [getattr(pt, each.dtype.name) for each in caches for _ in jax.tree.leaves(each.data)]
-        self._programs: dict[Hashable, program.Program] = {}
+        self._programs, self._turns = program.RecentPrograms(), TurnQueue(timeout)
         self._adopted: list[tuple[pt.Tensor, pt.UntypedStorage]] = []
-        self._lock, self._timeout = threading.Lock(), timeout
-        self._holder: _Turn | None = None
-        self._lost = False
+        self._loan: _Loan | None = None  # until it is taken back
+        self._running = self._lost = False
+        self._give_back: weakref.finalize[..., Any] | None = None
+        try:
+            with SignalHold() as hold:
+                try:
+                    self._allocation = hold.lift_until(lambda: program.any_deleted(pools), Allocation, pools)
+                except InUseError as error:
+                    if program.any_deleted(pools):
+                        takeover.give_back(caches, error.survivors)
+                    raise
+                # An interrupt can still drop this object on its way to the caller. Its first use cancels this.
+                self._give_back = weakref.finalize(self, takeover.give_back, caches, self._allocation.arrays)
+                self._give_back.atexit = False
+                self._allocation.owner = weakref.ref(self)
+                self._rest = jax.device_put(rest, self._allocation.jax_device, may_alias=False)
+        except BaseException:
+            if self._give_back:
+                self._give_back()
+            raise
 
     @classmethod
     def adopt(
@@ -142,19 +152,24 @@ class SharedKVCache:
             views = [shared._allocation.view(index, each.dtype) for index, each in enumerate(tensors)]
             for each, view in zip(tensors, views, strict=True):
                 view.copy_(each)
-        for each, view in zip(tensors, views, strict=True):
-            with pt.inference_mode(each.is_inference()):
-                each.set_(view.untyped_storage(), 0, view.shape, view.stride())
-            shared._adopted.append((each, view.untyped_storage()))
-        for storage in old:
-            private.revoke(storage, _MOVED)
-        return shared
+        try:
+            with SignalHold():
+                for each, view in zip(tensors, views, strict=True):
+                    with pt.inference_mode(each.is_inference()):
+                        each.set_(view.untyped_storage(), 0, view.shape, view.stride())
+                    shared._adopted.append((each, view.untyped_storage()))
+                for storage in old:
+                    private.revoke(storage, _MOVED)
+            return shared
+        except BaseException:
+            shared._allocation.owner = None  # so that the tensors can be adopted again, while the traceback lives
+            raise
 
     def step(self, fn: Callable[..., tuple[Any, Any]], *args: Any) -> Any:
         """Run `fn(cache, *args) -> (cache, out)` under `jax.jit`, updating the cache in place.
 
         If `fn` fails while it is traced, returns something else, or would copy the cache, this raises and the cache is
-        as it was.
+        as it was. After an interrupt, the step has happened either in full or not at all.
 
         On a GPU this returns before the step has run. Arguments from `to_jax` and `view_cache` are kept until it has.
 
@@ -167,40 +182,10 @@ class SharedKVCache:
             `out`.
         """
         program.check_arguments(args)
-        key = fn if _is_hashable(fn) else id(fn)
-        with self._turn("step"):
-            allocation, order = self._allocation, self._allocation.order
-            self._check_adopted()
-            run = self._programs.pop(key, None) or program.Program(fn)
-            if self._adopted:
-                order.after_torch(order.current_streams())
-            try:
-                with jax.default_device(allocation.jax_device), jax.disable_jit(False):  # only jit donates
-                    pools, rest, out = run(allocation.arrays, self._rest, order.token(), args)
-            except BaseException as error:
-                if any(pool.is_deleted() for pool in allocation.arrays):
-                    self._lose(error)
-                raise
-            if checks.is_traced(pools):
-                raise TypeError("shared.step cannot be called inside jax.jit, where its write would be lost")
-            allocation.arrays, self._rest = pools, rest
-            try:
-                # Torch reuses freed memory whatever JAX's stream is doing, and XLA does not promise to hold its inputs.
-                order.keep_until_done(pools, [leaf for leaf in jax.tree.leaves(args) if dlpack.is_import(leaf)])
-                if not allocation.settle():
-                    raise RuntimeError("XLA moved the cache, although it was donated")
-            except Exception as error:
-                self._lose(error)
-                raise
-            if self._adopted:
-                order.before_torch(pools, order.current_streams())
-            self._programs[key] = run
-            if len(self._programs) > _MAX_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-        return out
+        with Turn(self._turns, "step", self._begin_turn):
+            return self._run(fn, args)
 
-    @contextlib.contextmanager
-    def torch(self, *side_streams: pt.cuda.Stream) -> Iterator[Any]:
+    def torch(self, *side_streams: pt.cuda.Stream) -> Turn:
         """Lend the cache to Torch for the length of a `with` block.
 
         After the block the tensors raise, as does every view of them. On a GPU, the block's work is ordered with the
@@ -209,35 +194,11 @@ class SharedKVCache:
         Args:
             *side_streams: Other CUDA streams of the cache's device on which the block uses it.
 
-        Yields:
-            Tensors shaped like `cache.data`, in the pytree of the caches. An fp8 cache comes in its fp8 dtype.
+        Returns:
+            A context manager. It gives tensors shaped like `cache.data`, in the pytree of the caches. An fp8 cache
+                comes in its fp8 dtype.
         """
-        with self._turn("torch"):
-            allocation, order = self._allocation, self._allocation.order
-            for stream in side_streams:
-                if not isinstance(stream, pt.cuda.Stream) or stream.device != allocation.device:
-                    raise ValueError(f"side_streams must be CUDA streams of {allocation.device}, got {stream!r}")
-            streams.refuse_capture(*side_streams)
-            used = {*side_streams, *order.current_streams()}
-            if self._adopted:
-                order.after_torch(order.current_streams())
-            order.before_torch(allocation.arrays, used)
-            views = [allocation.view(index, dtype) for index, dtype in enumerate(self._dtypes)]
-            storages = [view.untyped_storage() for view in views]
-            try:
-                caches = program.join(views, self._rest)
-                yield jax.tree.map(lambda cache: cache.data, caches, is_leaf=program.is_cache)
-                if [view.untyped_storage().data_ptr() for view in views] != allocation.addresses:
-                    raise RuntimeError(
-                        "a tensor from shared.torch() was pointed at other memory, so later writes to it did not "
-                        "reach the cache; write with kv.copy_(...) or kv[...] = ..., not kv.data = ... or kv.set_(...)"
-                    )
-            finally:
-                for storage in storages:
-                    private.revoke(storage, _ENDED)
-                order.after_torch({*used, *order.current_streams()})
-                if self._adopted and side_streams:
-                    order.before_torch(allocation.arrays, order.current_streams())
+        return Turn(self._turns, "torch", functools.partial(self._lend, side_streams), self._take_back)
 
     def keywords(self) -> Any:
         """What the Torch calls must be told about the cache.
@@ -255,31 +216,92 @@ class SharedKVCache:
     def __reduce__(self) -> Any:
         raise TypeError("a SharedKVCache cannot be copied or pickled; clone its tensors inside `with shared.torch()`")
 
-    @contextlib.contextmanager
-    def _turn(self, method: Literal["step", "torch"]) -> Iterator[None]:
-        thread, holder = threading.get_ident(), self._holder
-        if holder and holder.thread == thread:
-            if holder.method == "step":
-                raise RuntimeError(f"shared.{method}() was called inside fn; use its argument")
-            raise RuntimeError(f"shared.{method}() was called inside a `with shared.torch()` block; leave it first")
+    def _begin_turn(self) -> None:
         streams.refuse_capture(self._allocation.device)
         streams.release_retired()
         memory.warn_if_idle(self._allocation.jax_device)  # any earlier step may have made JAX grow
-        while not self._lock.acquire(timeout=self._timeout):
-            if self._holder is holder and holder and holder.method == "torch":
-                raise RuntimeError(
-                    f"another thread has been inside `with shared.torch()` for {self._timeout} seconds; have it leave "
-                    "the block, or give SharedKVCache a longer timeout"
-                )
-            holder = self._holder  # a step always ends, however long it compiles
+        if self._give_back:
+            self._give_back.detach()
+            self._give_back = None
+        if self._lost:
+            raise RuntimeError(_LOST)
+        # An interrupt may have cut the last turn short.
+        self._take_back(check=False)
+        self._settle()
+
+    def _run(self, fn: Callable[..., tuple[Any, Any]], args: tuple[Any, ...]) -> Any:
+        allocation, order = self._allocation, self._allocation.order
+        self._check_adopted()
+        if self._adopted:
+            order.after_torch(order.current_streams())
+        run, consumed = self._programs.of(fn), functools.partial(program.any_deleted, allocation.arrays)
+        # From the donation until the new arrays are stored, an exception would lose the cache. Only jit donates.
+        with SignalHold() as hold, jax.default_device(allocation.jax_device), jax.disable_jit(False):
+            try:
+                pools, rest, out = hold.lift_until(consumed, run, allocation.arrays, self._rest, order.token(), args)
+                if checks.is_traced(pools):
+                    raise TypeError("shared.step cannot be called inside jax.jit, where its write would be lost")
+                allocation.arrays, self._rest, self._running = pools, rest, True
+                # Torch reuses freed memory whatever JAX's stream is doing, and XLA does not promise to hold its inputs.
+                order.keep_until_done(pools, [leaf for leaf in jax.tree.leaves(args) if dlpack.is_import(leaf)])
+            except BaseException as error:
+                if consumed():
+                    self._lose(error)
+                raise
+            if self._adopted:  # which Torch may use at once, with no turn in which to catch up
+                self._settle()
+                order.before_torch(pools, order.current_streams())
+        self._settle()
+        return out
+
+    def _settle(self) -> None:
+        """See that the last step left the cache in its place. On a CPU this waits for it."""
+        if not self._running:
+            return
         try:
-            self._holder = _Turn(thread, method)
-            if self._lost:
-                raise RuntimeError(_LOST)
-            yield
+            in_place = self._allocation.settle()
+        except jax.errors.JaxRuntimeError as error:  # anything else may be a signal handler's
+            self._lose(error)
+            raise
+        if not in_place:
+            moved = RuntimeError("XLA moved the cache, although it was donated")
+            self._lose(moved)
+            raise moved
+        self._running = False
+
+    def _lend(self, side_streams: tuple[pt.cuda.Stream, ...]) -> Any:
+        allocation, order = self._allocation, self._allocation.order
+        for stream in side_streams:
+            if not isinstance(stream, pt.cuda.Stream) or stream.device != allocation.device:
+                raise ValueError(f"side_streams must be CUDA streams of {allocation.device}, got {stream!r}")
+        streams.refuse_capture(*side_streams)
+        self._begin_turn()
+        used = {*side_streams, *order.current_streams()}
+        if self._adopted:
+            order.after_torch(order.current_streams())
+        order.before_torch(allocation.arrays, used)
+        views = [allocation.view(index, dtype) for index, dtype in enumerate(self._dtypes)]
+        self._loan = _Loan(views, [view.untyped_storage() for view in views], used, bool(side_streams))
+        return jax.tree.map(lambda cache: cache.data, program.join(views, self._rest), is_leaf=program.is_cache)
+
+    def _take_back(self, check: bool) -> None:
+        """End the loan, if there is one. Doing any part of this twice does no harm."""
+        loan, allocation, order = self._loan, self._allocation, self._allocation.order
+        if loan is None:
+            return
+        try:
+            if check and [view.untyped_storage().data_ptr() for view in loan.views] != allocation.addresses:
+                raise RuntimeError(
+                    "a tensor from shared.torch() was pointed at other memory, so later writes to it did not "
+                    "reach the cache; write with kv.copy_(...) or kv[...] = ..., not kv.data = ... or kv.set_(...)"
+                )
         finally:
-            self._holder = None
-            self._lock.release()
+            for storage in loan.storages:
+                private.revoke(storage, _ENDED)
+            order.after_torch({*loan.streams, *order.current_streams()})
+            if self._adopted and loan.has_side_streams:
+                order.before_torch(allocation.arrays, order.current_streams())
+            self._loan = None
 
     def _check_adopted(self) -> None:
         """Raises once, so that the cache stays usable."""
@@ -299,11 +321,3 @@ class SharedKVCache:
         for _, storage in self._adopted:
             private.revoke(storage, _LOST)
         error.add_note(_LOST)
-
-
-def _is_hashable(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True

@@ -12,6 +12,8 @@ from typing import Any
 import jax
 import torch
 
+from jaxattn.bridge.interrupts import SignalHold
+
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's number for the stream that Torch calls 0
 
 _unmarked: collections.deque[tuple[set[torch.cuda.Stream], object]] = collections.deque()
@@ -59,6 +61,11 @@ def release_retired() -> None:
     """Finalisers run at any time, and during someone else's capture an event may be neither recorded nor queried."""
     if not (_unmarked or _retired) or torch.cuda.is_current_stream_capturing():
         return
+    with SignalHold():  # an entry that has left its queue would be freed too early
+        _release_finished()
+
+
+def _release_finished() -> None:
     with contextlib.suppress(IndexError):  # the queue is empty
         while True:
             used, memory = _unmarked.popleft()

@@ -1,4 +1,4 @@
-"""Which JAX caches and Torch tensors a `SharedKVCache` can take over."""
+"""Which JAX caches and Torch tensors a `SharedKVCache` can take over, and how a takeover is undone."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import torch
 
-from jaxattn.bridge import dlpack, program, streams
-from jaxattn.bridge.allocation import lent
+from jaxattn.bridge import allocation, dlpack, program, streams
 from jaxattn.bridge.views import ReadOnlyKVCache
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.core import checks
@@ -37,6 +36,12 @@ def check_caches(tree: Any) -> list[KVCache]:
     return caches
 
 
+def give_back(caches: Sequence[KVCache], pools: Sequence[jax.Array]) -> None:
+    """Put `pools` into the caller's caches, whose arrays were consumed. Only a change in place can do that."""
+    for given, survivor in zip(caches, program.join(pools, program.split(list(caches))[1]), strict=True):
+        object.__setattr__(given, "data", survivor.data)
+
+
 def check_adoptable(tensors: Sequence[torch.Tensor]) -> None:
     """The tensors must be all that views their storage, since any other view would be left behind."""
     sizes: dict[torch.UntypedStorage, int] = {}
@@ -50,7 +55,7 @@ def check_adoptable(tensors: Sequence[torch.Tensor]) -> None:
                 f"the tensors hold {size} bytes of a storage of {storage.nbytes()}, whose other views would go stale; "
                 "adopt the whole allocation, once, or a clone"
             )
-        if storage in lent:
+        if allocation.is_shared(storage):
             raise ValueError("tensor already views a SharedKVCache; use that one")
     for device in {tensor.device for tensor in tensors}:
         streams.finish(device)  # a step may still hold an import that its caller has dropped
