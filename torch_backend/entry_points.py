@@ -65,6 +65,14 @@ scaled_fp4_grouped_quantize = EntryPoint("flashinfer", "scaled_fp4_grouped_quant
 silu_and_mul_scaled_nvfp4_experts_quantize = EntryPoint("flashinfer", "silu_and_mul_scaled_nvfp4_experts_quantize")
 nvfp4_block_scale_interleave = EntryPoint("flashinfer", "nvfp4_block_scale_interleave")
 fp8_blockscale_gemm_sm90 = EntryPoint("flashinfer.gemm", "fp8_blockscale_gemm_sm90")
+# The all-to-all exchange among experts, as FlashInfer 0.7.8 has it, and as 0.7.0 has it.
+MOE_EP_ALL_TO_ALL = (
+    EntryPoint("flashinfer.moe_ep", "BootstrapConfig"),
+    EntryPoint("flashinfer.moe_ep", "MoEEpCommParams"),
+    EntryPoint("flashinfer.moe_ep", "NVLinkTwoSidedAlltoAll"),
+    EntryPoint("flashinfer.moe_ep", "NVLinkTwoSidedConfig"),
+    EntryPoint("flashinfer.moe_ep", "create_communication"),
+)
 ALL_TO_ALL = (
     EntryPoint("flashinfer.comm", "Mapping"),
     EntryPoint("flashinfer.comm.mnnvl", "MnnvlMemory"),

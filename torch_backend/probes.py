@@ -71,8 +71,9 @@ def has_flashinfer_cutedsl() -> bool:
 
 @functools.cache
 def has_flashinfer_all2all() -> bool:
-    """Whether FlashInfer has every class that the all-to-all exchange among experts needs."""
-    return has_flashinfer_comm() and entry_points.exist(*entry_points.ALL_TO_ALL)
+    """Whether FlashInfer has every class that the all-to-all exchange among experts needs, in either of its forms."""
+    forms = entry_points.MOE_EP_ALL_TO_ALL, entry_points.ALL_TO_ALL
+    return has_flashinfer_comm() and any(entry_points.exist(*form) for form in forms)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from jaxattn.torch_backend import entry_points, probes
+from jaxattn.torch_backend import entry_points, probes, quant, translate
 from jaxattn.torch_backend.entry_points import EntryPoint
 
 CUBINS = {"VLLM_HAS_FLASHINFER_CUBIN": "1"}
@@ -65,14 +65,13 @@ def test_flashinfer_counts_if_it_has_kernels_or_can_build_them(machine, descript
 @pytest.mark.parametrize(
     ("probe", "needed"),
     [
-        (probes.has_flashinfer_all2all, entry_points.ALL_TO_ALL[-1]),
         (probes.has_flashinfer_trtllm_fused_moe, entry_points.trtllm_fp4_block_scale_moe),
         (probes.has_flashinfer_cutlass_fused_moe, entry_points.fp4_quantize),
         (probes.has_flashinfer_cutedsl_grouped_gemm_nt_masked, entry_points.silu_and_mul_scaled_nvfp4_experts_quantize),
     ],
 )
 def test_a_feature_needs_every_entry_point(machine, monkeypatch, probe, needed):
-    for each in *entry_points.ALL_TO_ALL, *vars(entry_points).values():
+    for each in vars(entry_points).values():
         if isinstance(each, EntryPoint):
             monkeypatch.setitem(vars(each), "_found", print)
     machine(nvcc=True)
@@ -141,11 +140,29 @@ def test_the_trtllm_table(machine, caplog, change, want, warns):
 
 @pytest.mark.floor
 def test_the_entry_points_are_in_the_installed_flashinfer():
-    for each in vars(entry_points).values():
+    for each in *vars(entry_points).values(), *vars(quant).values(), *vars(translate).values():
         if each is entry_points.grouped_gemm_nt_masked:  # exported only if CUTLASS's Python package is installed too
             assert f'"{each.name}"' in Path(importlib.import_module(each.module).__file__).read_text()
         elif isinstance(each, EntryPoint):
             assert callable(each.resolve())
+
+
+@pytest.mark.floor
+def test_each_probe_is_true_of_the_installed_flashinfer(machine):
+    machine((9, 0), **CUBINS)
+    answers = {name: probe() for name, probe in vars(probes).items() if name.startswith("has_")}
+    has_cutlass = importlib.util.find_spec("cutlass") is not None
+    assert answers.pop("has_flashinfer_cutedsl_grouped_gemm_nt_masked") is has_cutlass
+    assert answers == dict.fromkeys(answers, True) and "has_flashinfer_all2all" in answers
+
+
+@pytest.mark.parametrize(("old", "new"), [(False, False), (False, True), (True, False)])
+def test_all_to_all_needs_the_whole_of_either_form(machine, monkeypatch, old, new):
+    for form, whole in (entry_points.ALL_TO_ALL, old), (entry_points.MOE_EP_ALL_TO_ALL, new):
+        for each in form:
+            monkeypatch.setitem(vars(each), "_found", print if whole or each is not form[-1] else AttributeError())
+    machine(nvcc=True)
+    assert probes.has_flashinfer_all2all() is (old or new)
 
 
 def test_a_missing_entry_point_fails_only_when_called(monkeypatch):
