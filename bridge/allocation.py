@@ -79,7 +79,7 @@ class Allocation:
             if self.device.type == "cpu":
                 memory: Any = (ctypes.c_uint8 * array.nbytes).from_address(address)
                 memory.owner = self
-                flat = torch.frombuffer(memory, dtype=torch.uint8)
+                flat = private.growable_bytes(memory)
             else:
                 flat = torch.as_tensor(_DeviceBytes(address, array.nbytes, self), device=self.device)
             if flat.data_ptr() != address:

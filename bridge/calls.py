@@ -1,5 +1,6 @@
 """jaxattn's calls on Torch tensors. Each is one Torch operator, and works under `torch.compile(fullgraph=True)`."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from jaxattn.bridge import operators, streams
 from jaxattn.core.options import VARLEN_OPTIONS
 from jaxattn.torch_common import arguments, dtypes
 from jaxattn.torch_common.arguments import KV
+from jaxattn.torch_common.lending import Lender, call_in_block
 
 _NO_GRADIENT = (
     "jaxattn's attention is forward only and has no gradient; call it under torch.no_grad(), or train with SDPA"
@@ -17,7 +19,7 @@ _NO_GRADIENT = (
 
 def paged_attention(
     q: torch.Tensor,
-    kv: KV,
+    kv: KV | Lender,
     query_start_loc: Any,
     seq_lens: Any,
     block_table: Any,
@@ -36,7 +38,8 @@ def paged_attention(
     Args:
         q: `[T, Hq, D]`, with any strides.
         kv: A tensor shaped like `KVCache.data` for `layout` and `kv_axis`, or a `(k, v)` pair. It is never copied. It
-            may be a view of another layout, such as an HND shape on NHD memory.
+            may be a view of another layout, such as an HND shape on NHD memory. It may also be a `SharedKVCache`,
+            which brings its own `layout`, `kv_axis`, `dtype` and scales.
         query_start_loc: `[B + 1]`, as in `Batch`. On a GPU pass indices as int32, since checking int64 waits for it.
         seq_lens: `[B]`.
         block_table: `[B, max_pages]`.
@@ -54,6 +57,13 @@ def paged_attention(
         >>> paged_attention(torch.zeros(1, 4, 16), kv, [0, 1], [3], [[2]], sliding_window=2).shape
         torch.Size([1, 4, 16])
     """
+    if isinstance(kv, Lender):
+
+        def attend(lent: KV, **keywords: Any) -> Any:
+            metadata = query_start_loc, seq_lens, block_table
+            return paged_attention(q, lent, *metadata, layer=layer, backend=backend, **keywords, **options)
+
+        return call_in_block(attend, kv, layout, kv_axis, dtype, k_scale, v_scale)
     streams.refuse_capture(q)  # before metadata is read from a JAX array
     q = arguments.tensor("q", q, "T, Hq, D", dtypes.QUERIES)
     storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer)
@@ -101,8 +111,8 @@ def varlen_attention(
     return _result(out, lse, read["return_lse"])
 
 
-def write_kv(
-    kv: KV,
+def write_kv[C: KV | Lender](
+    kv: C,
     k: torch.Tensor,
     v: torch.Tensor,
     slots: Any,
@@ -113,7 +123,7 @@ def write_kv(
     k_scale: Any = 1.0,
     v_scale: Any = 1.0,
     layer: int | torch.Tensor | None = None,
-) -> KV:
+) -> C:
     """Store `k[t]` and `v[t]`, both `[T, Hkv, D]`, at slot `slots[t]` of `kv`, in place. Returns `kv`.
 
     The bytes are those of `KVCache.write`, and a slot outside the pool writes nothing. See `paged_attention` for the
@@ -124,6 +134,10 @@ def write_kv(
         >>> write_kv(torch.zeros(4, 2, 8, 1, 16), new, 2 * new, slots=[9])[1, :, 1, 0, 0].tolist()
         [1.0, 2.0]
     """
+    if isinstance(kv, Lender):
+        write = functools.partial(write_kv, k=k, v=v, slots=slots, layer=layer)
+        call_in_block(write, kv, layout, kv_axis, dtype, k_scale, v_scale)
+        return kv
     streams.refuse_capture(k)  # before `slots` is read from a JAX array
     storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer)
     operators.write_kv(*arguments.new_tokens(k, v, slots), *storage)

@@ -3,13 +3,14 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
 import jax
 import numpy as np
 import torch
 
-from jaxattn.bridge import memory, private, streams
+from jaxattn.bridge import memory, private, streams, trees
+from jaxattn.core import rules
 from jaxattn.torch_common import dtypes, values
 
 # Bytes. XLA needs the first of any array, and the Mosaic GPU kernels the second.
@@ -22,7 +23,11 @@ _imports: dict[int, weakref.ref[jax.Array]] = {}
 _exports: dict[tuple[int, int], weakref.ref[torch.UntypedStorage]] = {}
 
 
-def to_jax(tensor: torch.Tensor) -> jax.Array:
+@overload
+def to_jax(tensor: torch.Tensor, *, may_copy: bool | None = None) -> jax.Array: ...
+@overload
+def to_jax(tensor: Any, *, may_copy: bool | None = None) -> Any: ...
+def to_jax(tensor: Any, *, may_copy: bool | None = None) -> Any:
     """A JAX array on the memory of `tensor`, which it keeps alive.
 
     Never donate it: on a GPU that overwrites the tensor, and on a CPU it silently makes a copy.
@@ -31,13 +36,16 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
     the tensor, and keep it or the array. `SharedKVCache.step` keeps its own arguments.
 
     Args:
-        tensor: A tensor of any shape, on the CPU or an NVIDIA GPU. Its axes may be in any order in memory.
+        tensor: A tensor of any shape, on the CPU or an NVIDIA GPU. Its axes may be in any order in memory. It may also
+            be a nest of tensors in mappings, lists and tuples, such as a `state_dict`.
+        may_copy: Whether to copy a tensor that JAX cannot view, because it has gaps, is misaligned, or is int64 and
+            must become int32. By default the tensors of a nest may be copied, and a single tensor may not.
 
     Returns:
-        An array of the same shape and dtype.
+        An array of the same shape and dtype, or the same nest of them. A mapping that is no pytree becomes a dict.
 
     Raises:
-        TypeError: JAX would narrow the dtype, as it does int64 unless `jax_enable_x64` is set.
+        TypeError: JAX would narrow the dtype, as it does float64 and int64 unless `jax_enable_x64` is set.
         ValueError: The tensor has gaps or is misaligned, so that only a copy would do.
         RuntimeError: Torch is capturing a CUDA graph.
 
@@ -47,24 +55,50 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
         >>> tensor = torch.ones(2, 3)
         >>> bridge.to_jax(tensor).unsafe_buffer_pointer() == tensor.data_ptr()
         True
+        >>> bridge.to_jax(torch.nn.Linear(2, 3).state_dict())["weight"].shape
+        (3, 2)
     """
-    streams.refuse_capture(tensor)
-    array = borrow("tensor", tensor)
+    if isinstance(tensor, torch.Tensor) or tensor is None:
+        streams.refuse_capture(tensor)
+        return _import("tensor", tensor, may_copy is not None and rules.flag("may_copy", may_copy))
+    tree, may_copy = trees.plain(tensor), may_copy is None or rules.flag("may_copy", may_copy)
+    streams.refuse_capture(*jax.tree.leaves(tree))
+    return trees.map_named(functools.partial(_import, may_copy=may_copy), "tensor", tree)
+
+
+def _import(name: str, tensor: Any, may_copy: bool) -> jax.Array:
+    if may_copy and isinstance(tensor, torch.Tensor):
+        tensor = _viewable(name, tensor)
+    array = borrow(name, tensor, lasting=True)
     _remember(_imports, id(array), array)
     return array
 
 
-def to_torch(array: jax.Array) -> torch.Tensor:
+def _viewable(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, or a copy with the same values if JAX cannot view it."""
+    jax_device(tensor.device)
+    if tensor.dtype == torch.int64 and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+        tensor = values.int32(name, tensor)
+    if tensor.layout == torch.strided and (_has_gaps(tensor) or tensor.data_ptr() % _ALIGNMENT[tensor.device.type]):
+        tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+    return tensor
+
+
+@overload
+def to_torch(array: jax.Array) -> torch.Tensor: ...
+@overload
+def to_torch(array: Any) -> Any: ...
+def to_torch(array: Any) -> Any:
     """A Torch tensor on the memory of `array`, which it keeps alive.
 
     On a GPU, Torch's current stream waits for the array. Do not donate the array while the tensor lives: on a GPU that
     raises, and on a CPU it silently makes a copy. To write from both frameworks, use `SharedKVCache`.
 
     Args:
-        array: An array of any shape, on one device, outside `jax.jit`.
+        array: An array of any shape, on one device, outside `jax.jit`. It may also be a nest of arrays.
 
     Returns:
-        A tensor of the same shape and dtype.
+        A tensor of the same shape and dtype, or the same nest of them.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -72,13 +106,19 @@ def to_torch(array: jax.Array) -> torch.Tensor:
         >>> bridge.to_torch(jnp.arange(3)).tolist()
         [0, 1, 2]
     """
+    if isinstance(array, jax.Array) or array is None:
+        return _export("array", array)
+    return trees.map_named(_export, "array", array)
+
+
+def _export(name: str, array: Any) -> torch.Tensor:
     if isinstance(array, jax.core.Tracer):
-        raise TypeError("array is traced, so it has no memory yet; call to_torch outside jax.jit")
+        raise TypeError(f"{name} is traced, so it has no memory yet; call to_torch outside jax.jit")
     if not isinstance(array, jax.Array):
-        raise TypeError(f"array must be a JAX array, got {type(array).__name__}")
+        raise TypeError(f"{name} must be a JAX array, got {type(array).__name__}")
     if array.is_deleted():
-        raise ValueError("array has been donated or deleted; if a SharedKVCache took it over, use its torch() method")
-    device = torch_device("array", array)
+        raise ValueError(f"{name} has been donated or deleted; if a SharedKVCache took it over, use its torch() method")
+    device = torch_device(name, array)
     streams.refuse_capture(device)
     tensor = _lend(array, device)
     storage = tensor.untyped_storage()
@@ -129,8 +169,8 @@ def row_major(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(tensor.shape) if 1 in tensor.shape else tensor
 
 
-def borrow(name: str, tensor: torch.Tensor) -> jax.Array:
-    """`to_jax`, for arrays that do not reach the user."""
+def borrow(name: str, tensor: torch.Tensor, *, lasting: bool = False) -> jax.Array:
+    """A JAX array on `tensor`'s memory. It must be `lasting` if the user's code runs while it lives."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a Torch tensor, got {type(tensor).__name__}")
     device, dtype = jax_device(tensor.device), dtypes.numpy_dtype(tensor.dtype)
@@ -140,23 +180,26 @@ def borrow(name: str, tensor: torch.Tensor) -> jax.Array:
         raise ValueError(f"{name} is sparse or lazily negated, so its memory does not hold its values; pass a clone")
     if not tensor.numel():
         return jax.device_put(np.empty(tensor.shape, dtype), device)
-    if not tensor.is_contiguous() and not tensor.permute(_memory_order(tensor)).is_contiguous():
+    if _has_gaps(tensor):
         raise ValueError(
             f"{name} has gaps or overlaps (shape {tuple(tensor.shape)}, strides {tensor.stride()}), which JAX cannot "
             "view; pass the tensor that it was cut from, or copy it with .contiguous()"
         )
     check_alignment(name, tensor, _ALIGNMENT[tensor.device.type])
     if tensor.is_cpu:
-        return private.import_from_host(tensor, device)
+        return private.import_from_host(private.lasting_view(tensor) if lasting else tensor, device)
     memory.warn_if_idle(device)
     streams.release_retired()
     with torch.cuda.device(tensor.device):  # Torch exports only from the current device
         return jax.dlpack.from_dlpack(tensor.detach(), copy=False)
 
 
-def _memory_order(tensor: torch.Tensor) -> list[int]:
-    """The axes, from the outermost in memory."""
-    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+def _has_gaps(tensor: torch.Tensor) -> bool:
+    """Or overlaps. The axes may be in any order."""
+    if tensor.is_contiguous():
+        return False
+    outermost_first = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+    return not tensor.permute(outermost_first).is_contiguous()
 
 
 def check_alignment(name: str, tensor: torch.Tensor, alignment: int) -> None:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import torch
 
+from jaxattn.bridge import private
 from jaxattn.cache.kv_cache import KVCache
 
 _HLO_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "uint8": "u8"}
@@ -91,6 +92,7 @@ class Program:
             pass
         self._checking.now = True
         _refuse_copies(self._jitted.lower(pools, *others).compile(), pools)
+        private.forget_failed_calls(self._jitted)
         result = self._jitted(pools, *others)  # which finds that compilation
         self._checking.now = False
         return result

@@ -5,21 +5,23 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import torch as pt  # the class below has a method named `torch`
 
-from jaxattn.bridge import dlpack, memory, private, program, streams, takeover
+from jaxattn.bridge import dlpack, memory, private, program, streams, takeover, trees
 from jaxattn.bridge.allocation import Allocation, InUseError
 from jaxattn.bridge.interrupts import SignalHold
 from jaxattn.bridge.turns import Turn, TurnQueue
 from jaxattn.bridge.views import jax_scales
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.core import checks
+from jaxattn.serving.moves import CacheBox, CacheOwner
 from jaxattn.torch_common import arguments, pages
+from jaxattn.torch_common.lending import Lender
 
 _ENDED = "this tensor came from a `with shared.torch()` block that has ended; open a new block, or clone it inside one"
 _MOVED = "SharedKVCache.adopt moved this memory; use the tensor that was given to it, and make any views of that again"
@@ -38,7 +40,7 @@ class _Loan(NamedTuple):
     has_side_streams: bool
 
 
-class SharedKVCache:
+class SharedKVCache(CacheOwner, Lender):
     """Takes over a JAX cache. JAX then writes through `step`, and Torch through `torch`.
 
     Both use one allocation, whose address never changes. Threads take turns. An interrupt, such as Ctrl-C, leaves
@@ -64,6 +66,7 @@ class SharedKVCache:
     def __init__(self, cache: Any, *, timeout: float = 30.0) -> None:
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
+        cache = trees.plain(cache) if isinstance(cache, Mapping) else cache
         caches = takeover.check_caches(cache)
         pools, rest = program.split(cache)
         self._dtypes = [getattr(pt, each.dtype.name) for each in caches for _ in jax.tree.leaves(each.data)]
@@ -109,7 +112,7 @@ class SharedKVCache:
 
         Args:
             tensor: The cache, `[num_pages, 2, page_size, Hkv, D]` by default, or a `(k, v)` pair of `[num_pages,
-                page_size, Hkv, D]`. A leading layer axis is recognised. It may also be a list or a dict of caches.
+                page_size, Hkv, D]`. A leading layer axis is recognised. It may also be a list or a mapping of caches.
             layout: `"NHD"` or `"HND"`, which swaps the token and head axes.
             kv_axis: Where K and V are stacked: 0 (before the page axis), 1 (after it) or `None` (a pair).
             dtype: The fp8 format of a uint8 tensor.
@@ -131,10 +134,6 @@ class SharedKVCache:
             [0.0, 1.0, 0.0]
         """
 
-        def is_one(node: Any) -> bool:
-            is_pair = isinstance(node, tuple) or (isinstance(node, list) and kv_axis is None)
-            return is_pair and len(node) == 2 and all(isinstance(part, pt.Tensor) for part in node)
-
         def allocate(kv: Any) -> KVCache:
             storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, None)
             pool, device = pages.pool_of(storage), dlpack.jax_device(storage.first.device)
@@ -142,9 +141,10 @@ class SharedKVCache:
             data = zeros() if storage.second is None else (zeros(), zeros())
             return KVCache(data, *jax_scales(storage, pool), layout, pool.kv_axis, pool.dtype)
 
+        tensor = trees.plain(tensor)
         tensors = jax.tree.leaves(tensor)
         streams.refuse_capture(*tensors, k_scale, v_scale)
-        caches = jax.tree.map(allocate, tensor, is_leaf=is_one)
+        caches = jax.tree.map(allocate, tensor, is_leaf=lambda node: trees.is_one_cache(node, kv_axis))
         takeover.check_adoptable(tensors)
         shared = cls(caches, timeout=timeout)
         old = [each.untyped_storage() for each in tensors]
@@ -215,6 +215,19 @@ class SharedKVCache:
 
     def __reduce__(self) -> Any:
         raise TypeError("a SharedKVCache cannot be copied or pickled; clone its tensors inside `with shared.torch()`")
+
+    def _update(self, fn: Callable[[Any], None]) -> None:
+        """Outside `jax.jit` nothing takes the streams' token, so an empty step before and after orders `fn`'s work."""
+        with Turn(self._turns, "step", self._begin_turn):
+            self._run(_unchanged, ())
+            pools = self._allocation.arrays
+            boxes = jax.tree.map(CacheBox, program.join(pools, self._rest), is_leaf=program.is_cache)
+            with SignalHold() as hold, jax.disable_jit(False):
+                try:
+                    hold.lift_until(functools.partial(program.any_deleted, pools), fn, boxes)
+                finally:
+                    self._allocation.arrays, _ = program.split([box.cache for box in jax.tree.leaves(boxes)])
+                    self._run(_unchanged, ())
 
     def _begin_turn(self) -> None:
         streams.refuse_capture(self._allocation.device)
@@ -293,7 +306,8 @@ class SharedKVCache:
             if check and [view.untyped_storage().data_ptr() for view in loan.views] != allocation.addresses:
                 raise RuntimeError(
                     "a tensor from shared.torch() was pointed at other memory, so later writes to it did not "
-                    "reach the cache; write with kv.copy_(...) or kv[...] = ..., not kv.data = ... or kv.set_(...)"
+                    "reach the cache; write with kv.copy_(...) or kv[...] = ..., not kv.data = ..., kv.set_(...) or "
+                    "kv.resize_(...)"
                 )
         finally:
             for storage in loan.storages:
@@ -321,3 +335,7 @@ class SharedKVCache:
         for _, storage in self._adopted:
             private.revoke(storage, _LOST)
         error.add_note(_LOST)
+
+
+def _unchanged(cache: Any) -> tuple[Any, None]:
+    return cache, None

@@ -1,17 +1,17 @@
 """A cache that Torch owns and writes, and JAX reads."""
 
 import dataclasses
-from typing import Any, NoReturn
+from typing import Any, NoReturn, overload
 
 import jax
 import torch
 
-from jaxattn.bridge import dlpack, streams
+from jaxattn.bridge import dlpack, streams, trees
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.core.pool import Pool, axis_names
 from jaxattn.core.serialisation import exportable
 from jaxattn.torch_common import arguments, pages
-from jaxattn.torch_common.arguments import Storage
+from jaxattn.torch_common.arguments import KV, Storage
 
 
 @exportable
@@ -26,6 +26,26 @@ class ReadOnlyKVCache(KVCache):
         )
 
 
+@overload
+def view_cache(
+    tensor: KV,
+    *,
+    layout: str = ...,
+    kv_axis: int | None = ...,
+    dtype: Any = ...,
+    k_scale: Any = ...,
+    v_scale: Any = ...,
+) -> KVCache: ...
+@overload
+def view_cache(
+    tensor: Any,
+    *,
+    layout: str = ...,
+    kv_axis: int | None = ...,
+    dtype: Any = ...,
+    k_scale: Any = ...,
+    v_scale: Any = ...,
+) -> Any: ...
 def view_cache(
     tensor: Any,
     *,
@@ -34,7 +54,7 @@ def view_cache(
     dtype: Any = None,
     k_scale: Any = 1.0,
     v_scale: Any = 1.0,
-) -> KVCache:
+) -> Any:
     """A read-only `KVCache` on the memory of a Torch cache.
 
     Never donate it: on a GPU, JAX may then overwrite the tensor.
@@ -44,7 +64,7 @@ def view_cache(
 
     Args:
         tensor: The cache, `[num_pages, 2, page_size, Hkv, D]` by default, or a `(k, v)` pair of `[num_pages, page_size,
-            Hkv, D]`. A leading layer axis is recognised.
+            Hkv, D]`. A leading layer axis is recognised. It may also be a list or a mapping of caches.
         layout: `"NHD"` or `"HND"`, which swaps the token and head axes.
         kv_axis: Where K and V are stacked: 0 (before the page axis), 1 (after it) or `None` (a pair).
         dtype: The fp8 format of a uint8 tensor.
@@ -52,8 +72,8 @@ def view_cache(
         v_scale: The same for the values.
 
     Returns:
-        The cache. If the tensor is a view of another layout, such as an HND shape on NHD memory, it has the layout of
-            the memory.
+        The `KVCache`, or the same nest of them. If the tensor is a view of another layout, such as an HND shape on NHD
+            memory, it has the layout of the memory.
 
     Examples:
         >>> import torch
@@ -62,8 +82,23 @@ def view_cache(
         >>> cache.num_pages, cache.page_size, cache.num_kv_heads, cache.head_dim
         (4, 16, 2, 64)
     """
-    streams.refuse_capture(*jax.tree.leaves(tensor), k_scale, v_scale)
-    storage = arguments.storage(tensor, layout, kv_axis, dtype, k_scale, v_scale, None)
+
+    def view(kv: Any) -> KVCache:
+        return _view(arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, None))
+
+    tree = trees.plain(tensor)
+    streams.refuse_capture(*jax.tree.leaves(tree), k_scale, v_scale)
+    if tree is None or _is_listed_pair(tree):
+        return view(tree)
+    return jax.tree.map(view, tree, is_leaf=lambda node: trees.is_one_cache(node, kv_axis))
+
+
+def _is_listed_pair(tree: Any) -> bool:
+    """Whether this is `[k, v]`, which is one cache here, as in the Torch calls."""
+    return isinstance(tree, list) and trees.is_one_cache(tree, kv_axis=None)
+
+
+def _view(storage: Storage) -> KVCache:
     tensors, pool = as_stored(storage)
     arrays = [dlpack.to_jax(each) for each in tensors]
     data = arrays[0] if pool.kv_axis is not None else (arrays[0], arrays[1])

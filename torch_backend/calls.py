@@ -1,5 +1,6 @@
 """The public calls: check the arguments, choose FlashInfer or the reference, and run it."""
 
+import functools
 import math
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from jaxattn.torch_backend import launch, reference, translate
 from jaxattn.torch_backend.problem import TorchProblem
 from jaxattn.torch_common import arguments, dtypes, pages
 from jaxattn.torch_common.arguments import KV
+from jaxattn.torch_common.lending import Lender, call_in_block
 
 type TorchBackendName = Literal["auto", "flashinfer", "reference"]
 
@@ -21,7 +23,7 @@ def _on_flashinfer(backend: str, device: torch.device) -> bool:
 
 def paged_attention(
     q: torch.Tensor,
-    kv: KV,
+    kv: KV | Lender,
     query_start_loc: Any,
     seq_lens: Any,
     block_table: Any,
@@ -45,6 +47,13 @@ def paged_attention(
         >>> float(paged_attention(torch.zeros(1, 4, 16), kv, [0, 1], [2], [[2]], backend="reference")[0, 0, 0])
         1.0
     """
+    if isinstance(kv, Lender):
+
+        def attend(lent: KV, **keywords: Any) -> Any:
+            metadata = query_start_loc, seq_lens, block_table
+            return paged_attention(q, lent, *metadata, layer=layer, backend=backend, **keywords, **options)
+
+        return call_in_block(attend, kv, layout, kv_axis, dtype, k_scale, v_scale)
     storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer)
     problem = TorchProblem.parse(q, storage, (query_start_loc, seq_lens, block_table), **options)
     if not _on_flashinfer(backend, q.device):
@@ -55,8 +64,8 @@ def paged_attention(
     return attention.finish(launch.prepare(attention.call, q.device)() if attention.call else None)
 
 
-def write_kv(
-    kv: KV,
+def write_kv[C: KV | Lender](
+    kv: C,
     k: torch.Tensor,
     v: torch.Tensor,
     slots: Any,
@@ -68,8 +77,12 @@ def write_kv(
     v_scale: Any = 1.0,
     layer: int | torch.Tensor | None = None,
     backend: TorchBackendName = "auto",
-) -> KV:
+) -> C:
     """`jaxattn.bridge.write_kv`, on either backend. Returns `kv`."""
+    if isinstance(kv, Lender):
+        write = functools.partial(write_kv, k=k, v=v, slots=slots, layer=layer, backend=backend)
+        call_in_block(write, kv, layout, kv_axis, dtype, k_scale, v_scale)
+        return kv
     layer_pages = pages.TorchPages.of(arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer))
     tokens, device = arguments.new_tokens(k, v, slots), layer_pages.k.device
     if not _on_flashinfer(backend, device):

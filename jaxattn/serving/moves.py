@@ -1,6 +1,9 @@
 """Carry out a page pool's moves on real caches."""
 
-from collections.abc import Iterable
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -12,16 +15,32 @@ from jaxattn.serving.pages import Move
 _PAIRS = 8  # at a time, so that one compilation serves every move of a kind
 
 
-def move_pages[C](cache: C, host: C | None, moves: Iterable[Move]) -> tuple[C, C | None]:
+@dataclasses.dataclass
+class CacheBox:
+    """Holds a cache's latest value, so that an error in a later update does not lose it."""
+
+    cache: KVCache
+
+
+class CacheOwner(abc.ABC):
+    """Keeps caches that only it may replace, as `bridge.SharedKVCache` does."""
+
+    @abc.abstractmethod
+    def _update(self, fn: Callable[[Any], None]) -> None:
+        """Call `fn` on the pytree of the caches, each in a `CacheBox`, and keep what the boxes then hold."""
+
+
+def move_pages[C, H](cache: C, host: H, moves: Iterable[Move]) -> tuple[C, H]:
     """Carry out a pool's moves, in order. Call it outside `jax.jit`.
 
     Args:
-        cache: A `KVCache`, or a pytree of them that share page numbers.
+        cache: A `KVCache`, or a pytree of them that share page numbers. It may be a `bridge.SharedKVCache` of those.
         host: The same on the CPU, or None if nothing is swapped.
         moves: What `PagePool.take_moves` returned.
 
     Returns:
-        The new `(cache, host)`. They reuse the memory of the old ones, which become invalid.
+        The new `(cache, host)`. They reuse the memory of the old ones, which become invalid. A `SharedKVCache` is
+            updated in place, in one turn, and is itself returned.
 
     Examples:
         >>> import jax.numpy as jnp, jaxattn as ja
@@ -33,24 +52,50 @@ def move_pages[C](cache: C, host: C | None, moves: Iterable[Move]) -> tuple[C, C
         >>> float(keys[0, 0, 0])
         1.0
     """
-    for kind, pairs in moves:
+    moves = list(moves)
+    for kind, _ in moves:
+        if kind not in ("copy", "out", "in"):
+            raise ValueError(f"a move's kind must be 'copy', 'out' or 'in', got {kind!r}")
         if host is None and kind != "copy":
             raise ValueError(f"a move of kind {kind!r} needs a host cache")
+    if not moves:
+        return cache, host
+    boxes = jax.tree.map(_box, (cache, host), is_leaf=lambda node: isinstance(node, KVCache))
+    _open_and_move(boxes, moves)
+    cache, host = jax.tree.map(lambda leaf: leaf.cache if isinstance(leaf, CacheBox) else leaf, boxes)
+    return cache, host
+
+
+def _box(leaf: Any) -> CacheBox | CacheOwner:
+    if not isinstance(leaf, KVCache | CacheOwner):
+        raise TypeError(
+            f"cache and host must be a KVCache, a pytree of them or a SharedKVCache, got {type(leaf).__name__}"
+        )
+    return CacheBox(leaf) if isinstance(leaf, KVCache) else leaf
+
+
+def _open_and_move(boxes: tuple[Any, Any], moves: list[Move]) -> None:
+    """Put each owner's boxes in its place, and then move."""
+    owner = next((leaf for leaf in jax.tree.leaves(boxes) if isinstance(leaf, CacheOwner)), None)
+    if owner is None:
+        _move(*boxes, moves)
+        return
+
+    def go_on(owned: Any) -> None:
+        _open_and_move(jax.tree.map(lambda leaf: owned if leaf is owner else leaf, boxes), moves)
+
+    owner._update(go_on)
+
+
+def _move(cache: Any, host: Any, moves: list[Move]) -> None:
+    for kind, pairs in moves:
+        source, target = {"copy": (cache, cache), "out": (cache, host), "in": (host, cache)}[kind]
         num_chunks = max(-(-len(pairs) // _PAIRS), 1)
         padded = np.full((num_chunks * _PAIRS, 2), -1, np.int32)
         padded[: len(pairs)] = np.reshape(pairs, (-1, 2))
         for chunk in padded.reshape(-1, _PAIRS, 2):
-            if kind == "out":
-                host = _swap(cache, host, chunk)
-            elif kind == "in":
-                cache = _swap(host, cache, chunk)
-            else:
-                cache = _swap(cache, cache, chunk)
-    return cache, host
+            jax.tree.map(functools.partial(_swap, pairs=chunk), source, target)
 
 
-def _swap(source: Any, target: Any, pairs: np.ndarray) -> Any:
-    def swap(src: KVCache, dst: KVCache) -> KVCache:
-        return swap_pages(src, dst, pairs, donate=True)
-
-    return jax.tree.map(swap, source, target, is_leaf=lambda x: isinstance(x, KVCache))
+def _swap(source: CacheBox, target: CacheBox, pairs: np.ndarray) -> None:
+    target.cache = swap_pages(source.cache, target.cache, pairs, donate=True)

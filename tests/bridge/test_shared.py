@@ -1,9 +1,11 @@
 import copy
 import dataclasses
 import gc
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -202,6 +204,19 @@ def test_a_step_compiles_once(compilations):
     for slot in range(3):
         shared.step(write, new, new, np.array([slot], np.int32))
     assert len(compilations) == 1
+
+
+@pytest.mark.floor
+def test_a_repeated_step_is_dispatched_without_jaxs_python():
+    shared, called = bridge.SharedKVCache(new_cache()), set()
+    for _ in range(2):
+        shared.step(bump)
+    sys.setprofile(lambda frame, *_: called.add(Path(frame.f_code.co_filename).name))
+    try:
+        shared.step(bump)
+    finally:
+        sys.setprofile(None)
+    assert "program.py" in called and "pjit.py" not in called
 
 
 def test_a_step_that_fails_while_running_says_that_the_cache_is_lost():
