@@ -36,7 +36,7 @@ class Allocation:
     """`arrays` is replaced after each donation, and `addresses` never changes. Every view keeps this object alive."""
 
     def __init__(self, arrays: Sequence[jax.Array]) -> None:
-        """Consumes `arrays`."""
+        """Consumes `arrays`. Call it through `program.donate`."""
         self.owner: weakref.ref[Any] | None = None  # the SharedKVCache
         devices = {device for array in arrays for device in array.devices()}
         if len(devices) > 1:
@@ -52,8 +52,7 @@ class Allocation:
         for array in arrays:
             private.forget_host_view(array)
         try:  # Unlike an export, a donation also waits for whatever is still reading the arrays.
-            with jax.disable_jit(False):
-                self.arrays: list[jax.Array] = _pass_through(jax.device_put(list(arrays), self.jax_device))
+            self.arrays: list[jax.Array] = _pass_through(jax.device_put(list(arrays), self.jax_device))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "external reference" not in str(error):  # a GPU refuses where a CPU copies
                 raise

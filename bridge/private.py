@@ -29,7 +29,7 @@ def lasting_view(tensor: torch.Tensor) -> torch.Tensor:
     storage = tensor.untyped_storage()
     if storage.is_shared() or tensor.is_pinned():  # Torch knows these by their deleters, and unmaps neither to move it
         return tensor.detach()
-    keeper = getattr(storage, _KEEPER)() if hasattr(storage, _KEEPER) else None
+    keeper: Any = getattr(storage, _KEEPER)() if hasattr(storage, _KEEPER) else None
     if keeper is None or keeper.data_ptr() != storage.data_ptr():
         keeper = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
         whole = tensor.new_empty(0, dtype=torch.uint8).set_(keeper)
@@ -57,7 +57,8 @@ def _refuse_resize(size: int) -> NoReturn:
 
 def _swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     """Torch 2.11 has no `_swap_data_ptr_`, and the later one also swaps whether and how each storage can grow."""
-    ours, theirs = (_MemoryWords.from_address(storage._cdata + _MEMORY_OFFSET) for storage in (first, second))
+    ours: Any = _MemoryWords.from_address(first._cdata + _MEMORY_OFFSET)
+    theirs: Any = _MemoryWords.from_address(second._cdata + _MEMORY_OFFSET)
     for storage, words in (first, ours), (second, theirs):
         if (storage.data_ptr(), storage.nbytes()) != (words[0], words[-1]):
             raise RuntimeError(

@@ -10,8 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from jax.extend.core import set_current_trace, take_current_trace
 
 from jaxattn.bridge import private
+from jaxattn.bridge.interrupts import SignalHold
 from jaxattn.cache.kv_cache import KVCache
 
 _HLO_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "uint8": "u8"}
@@ -44,6 +46,15 @@ def _with_data(cache: KVCache, data: Any) -> KVCache:
 def any_deleted(pools: Sequence[jax.Array]) -> bool:
     """Whether a donation of `pools` has begun."""
     return any(pool.is_deleted() for pool in pools)
+
+
+def donate[T](hold: SignalHold, pools: Sequence[jax.Array], fn: Callable[..., T], *args: Any) -> T:
+    """Call `fn(*args)`, which donates `pools`. A signal can stop it until then, as while it compiles."""
+    with take_current_trace() as trace:
+        pass
+    # Only jit donates. An interrupt can make JAX leave one of its traces open, and this thread would trace ever after.
+    with jax.disable_jit(False), set_current_trace(trace):
+        return hold.lift_until(lambda: any_deleted(pools), fn, *args)
 
 
 def check_arguments(args: Any) -> None:

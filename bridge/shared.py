@@ -78,7 +78,7 @@ class SharedKVCache(CacheOwner, Lender):
         try:
             with SignalHold() as hold:
                 try:
-                    self._allocation = hold.lift_until(lambda: program.any_deleted(pools), Allocation, pools)
+                    self._allocation = program.donate(hold, pools, Allocation, pools)
                 except InUseError as error:
                     if program.any_deleted(pools):
                         takeover.give_back(caches, error.survivors)
@@ -222,9 +222,9 @@ class SharedKVCache(CacheOwner, Lender):
             self._run(_unchanged, ())
             pools = self._allocation.arrays
             boxes = jax.tree.map(CacheBox, program.join(pools, self._rest), is_leaf=program.is_cache)
-            with SignalHold() as hold, jax.disable_jit(False):
+            with SignalHold() as hold:
                 try:
-                    hold.lift_until(functools.partial(program.any_deleted, pools), fn, boxes)
+                    program.donate(hold, pools, fn, boxes)
                 finally:
                     self._allocation.arrays, _ = program.split([box.cache for box in jax.tree.leaves(boxes)])
                     self._run(_unchanged, ())
@@ -247,18 +247,18 @@ class SharedKVCache(CacheOwner, Lender):
         self._check_adopted()
         if self._adopted:
             order.after_torch(order.current_streams())
-        run, consumed = self._programs.of(fn), functools.partial(program.any_deleted, allocation.arrays)
-        # From the donation until the new arrays are stored, an exception would lose the cache. Only jit donates.
-        with SignalHold() as hold, jax.default_device(allocation.jax_device), jax.disable_jit(False):
+        run, given = self._programs.of(fn), allocation.arrays
+        # From the donation until the new arrays are stored, an exception would lose the cache.
+        with SignalHold() as hold, jax.default_device(allocation.jax_device):
             try:
-                pools, rest, out = hold.lift_until(consumed, run, allocation.arrays, self._rest, order.token(), args)
+                pools, rest, out = program.donate(hold, given, run, given, self._rest, order.token(), args)
                 if checks.is_traced(pools):
                     raise TypeError("shared.step cannot be called inside jax.jit, where its write would be lost")
                 allocation.arrays, self._rest, self._running = pools, rest, True
                 # Torch reuses freed memory whatever JAX's stream is doing, and XLA does not promise to hold its inputs.
                 order.keep_until_done(pools, [leaf for leaf in jax.tree.leaves(args) if dlpack.is_import(leaf)])
             except BaseException as error:
-                if consumed():
+                if program.any_deleted(given):
                     self._lose(error)
                 raise
             if self._adopted:  # which Torch may use at once, with no turn in which to catch up

@@ -48,11 +48,8 @@ def paged_attention(
         1.0
     """
     if isinstance(kv, Lender):
-
-        def attend(lent: KV, **keywords: Any) -> Any:
-            metadata = query_start_loc, seq_lens, block_table
-            return paged_attention(q, lent, *metadata, layer=layer, backend=backend, **keywords, **options)
-
+        batch_keywords = {"query_start_loc": query_start_loc, "seq_lens": seq_lens, "block_table": block_table}
+        attend = functools.partial(paged_attention, q, layer=layer, backend=backend, **batch_keywords, **options)
         return call_in_block(attend, kv, layout, kv_axis, dtype, k_scale, v_scale)
     storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer)
     problem = TorchProblem.parse(q, storage, (query_start_loc, seq_lens, block_table), **options)

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax.extend.core import set_current_trace
 
 import jaxattn as ja
 from jaxattn import bridge
@@ -70,8 +72,9 @@ def add_in_a_step(shared):
 
 
 def check_each_interrupt(shared, add, elsewhere, *signalling, **where):
-    shared.step(add_one)
-    before, gains = 1, set()
+    for _ in range(2):  # the second is the first to go as the rest will
+        shared.step(add_one)
+    before, gains = 2, set()
     for index, place in enumerate(interrupted_everywhere(lambda: add(shared), *signalling, **where)):
         after = elsewhere(level, shared) if index % 2 else level(shared)
         assert after - before in (0, 1), place
@@ -204,6 +207,25 @@ def test_a_compilation_is_stopped_before_the_step_runs(event):
         jax.monitoring.unregister_event_duration_listener(interrupt)
     assert level(shared) == 0
     shared.step(fresh)
+    assert level(shared) == 1
+
+
+def test_an_interrupt_as_jax_closes_a_trace_does_not_leave_the_thread_tracing():
+    def trace(frame, event, _):
+        if frame.f_code.co_name == "__exit__" and isinstance(frame.f_locals["self"], set_current_trace):
+            signal.raise_signal(signal.SIGINT)
+
+    def stopped(cache):
+        sys.settrace(trace)
+        return cache, None
+
+    shared, previous = new_shared(), sys.gettrace()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            shared.step(stopped)
+    finally:
+        sys.settrace(previous)
+    shared.step(add_one)
     assert level(shared) == 1
 
 
