@@ -33,7 +33,9 @@ def check_rows(name: str, value: Any) -> None:
 
 def usable(logits: jax.Array, settings: SamplingSettings) -> jax.Array:
     """Which rows have no NaN, a finite maximum and allowed settings, as `[n, 1]`."""
-    return jnp.isfinite(logits.max(axis=1, keepdims=True)) & settings.in_range()
+    # In some versions of XLA, the CPU's maximum of a large array skips a NaN.
+    top = jnp.where(jnp.isnan(logits), jnp.inf, logits).max(axis=1, keepdims=True)
+    return jnp.isfinite(top) & settings.in_range()
 
 
 def to_scores(logits: jax.Array, temperature: Column | None) -> jax.Array:

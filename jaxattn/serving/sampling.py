@@ -149,6 +149,8 @@ def _choose(
 
     if greedy:
         tokens, logprobs = likeliest()
+        # XLA takes this maximum from the argmax, which sees a NaN, and that saves a pass over the logits.
+        usable = jnp.isfinite(logits.max(axis=1)) & settings.in_range()[:, 0]
     elif greedy is False or settings.temperature is None:
         tokens, logprobs = drawn(settings)
     else:

@@ -106,6 +106,14 @@ def test_an_unusable_row_gets_no_token(row):
     assert (tokens == -1).all() and np.isnan(logprobs).all()
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_one_nan_in_a_large_vocabulary_is_seen(temperature):
+    logits = np.ones((2, 32_000), np.float32)
+    logits[1, 5] = np.nan
+    assert (sample(logits, [0, 0], [0, 0], temperature=temperature) == -1).tolist() == [False, True]
+
+
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [

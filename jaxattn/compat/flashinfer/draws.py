@@ -52,7 +52,7 @@ def weigh(probs: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Weights for `filters`, and which rows are distributions, `[n, 1]`. A power of two scales them exactly."""
     top = probs.max(axis=1, keepdims=True)
     power_of_two = lax.bitcast_convert_type(lax.bitcast_convert_type(top, jnp.int32) & 0x7F800000, jnp.float32)
-    valid = (top >= SMALLEST) & (top <= LARGEST) & (probs.min(axis=1, keepdims=True) >= 0)
+    valid = (top >= SMALLEST) & (top <= LARGEST) & (probs >= 0).all(axis=1, keepdims=True)
     return probs / (2 * power_of_two), valid
 
 
