@@ -67,8 +67,10 @@ def to_jax(tensor: Any, *, may_copy: bool | None = None) -> Any:
 
 
 def _import(name: str, tensor: Any, may_copy: bool) -> jax.Array:
-    if may_copy and isinstance(tensor, torch.Tensor):
-        tensor = _viewable(name, tensor)
+    if may_copy and isinstance(tensor, torch.Tensor) and (copy := _viewable(name, tensor)) is not tensor:
+        # The caller cannot keep the copy, and Torch would reuse its memory whatever JAX's stream is doing.
+        view = borrow(name, copy)
+        return jax.block_until_ready(jax.device_put(view, may_alias=False))
     array = borrow(name, tensor, lasting=True)
     _remember(_imports, id(array), array)
     return array
@@ -144,7 +146,16 @@ def call_jax(fn: Callable[..., Any], device: torch.device, *args: Any) -> Any:
         arrays = jax.tree.map(lambda x: _argument(x, device) if isinstance(x, torch.Tensor) else x, args)
         outs = fn(*arrays)
     # Torch's `record_stream` ignores memory that is not its own, so on a GPU the results become Torch's.
-    return jax.tree.map(lambda out: _lend(out, device).clone() if device.type == "cuda" else _lend(out, device), outs)
+    return jax.tree.map(functools.partial(copy_to_torch if device.type == "cuda" else _lend, device=device), outs)
+
+
+def copy_to_torch(array: jax.Array, device: torch.device) -> torch.Tensor:
+    """A copy in Torch's own memory. It leaves no finaliser, in which Python would swallow an interrupt."""
+    if device.type == "cpu" or not array.size:
+        return _lend(array, device).clone()
+    tensor = torch.from_dlpack(array).clone()
+    streams.retire(array, torch.cuda.current_stream(device))
+    return tensor
 
 
 def _argument(tensor: torch.Tensor, device: torch.device) -> jax.Array:

@@ -152,6 +152,7 @@ class SharedKVCache(CacheOwner, Lender):
             views = [shared._allocation.view(index, each.dtype) for index, each in enumerate(tensors)]
             for each, view in zip(tensors, views, strict=True):
                 view.copy_(each)
+        streams.finish(shared._allocation.device)  # the stream that allocated the old memory could reuse it at once
         try:
             with SignalHold():
                 for each, view in zip(tensors, views, strict=True):
@@ -206,9 +207,11 @@ class SharedKVCache(CacheOwner, Lender):
         Returns:
             For each cache, a dict of its `layout`, `kv_axis`, `k_scale` and `v_scale`.
         """
+        device = self._allocation.device
+        streams.refuse_capture(device)
 
         def describe(cache: KVCache) -> dict[str, Any]:
-            scales = {name: dlpack.to_torch(getattr(cache, name)).clone() for name in ("k_scale", "v_scale")}
+            scales = {name: dlpack.copy_to_torch(getattr(cache, name), device) for name in ("k_scale", "v_scale")}
             return {"layout": cache.layout, "kv_axis": cache.kv_axis, **scales}
 
         return jax.tree.map(describe, self._rest, is_leaf=program.is_cache)

@@ -16,7 +16,7 @@ from jax.extend.core import set_current_trace
 
 import jaxattn as ja
 from jaxattn import bridge
-from jaxattn.bridge import streams
+from jaxattn.bridge import dlpack, streams
 from jaxattn.bridge.interrupts import SignalHold
 from tests.bridge.signals import handling, interrupted_everywhere
 
@@ -178,6 +178,14 @@ def test_memory_that_a_stream_still_uses_is_not_let_go(monkeypatch):
     monkeypatch.setattr(streams, "_retired", type(streams._retired)())
     for place in interrupted_everywhere(streams.release_retired):
         assert [memory for _, memory in (*streams._unmarked, *streams._retired)] == ["memory"], place
+
+
+def test_a_gpu_result_is_kept_for_its_copy_without_a_finaliser(monkeypatch):
+    retired, array = [], jnp.arange(3.0)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: "stream")
+    monkeypatch.setattr(streams, "retire", lambda *entry: retired.append((*entry, sys._getframe(1).f_code.co_name)))
+    assert dlpack.copy_to_torch(array, torch.device("cuda", 0)).tolist() == [0, 1, 2]
+    assert retired == [(array, "stream", "copy_to_torch")]
 
 
 def test_a_body_is_stopped_at_once_and_sees_the_users_handlers():

@@ -149,6 +149,20 @@ def test_torch_does_not_reuse_memory_that_a_step_has_yet_to_read(stream):
             del others
 
 
+def test_adopt_finishes_its_copy_before_another_stream_reuses_the_old_memory(monkeypatch):
+    kv, copy = torch.ones(SHAPE, dtype=torch.bfloat16, device="cuda"), torch.Tensor.copy_
+
+    def copy_late(tensor, source):
+        keep_torch_busy()
+        return copy(tensor, source)
+
+    with monkeypatch.context() as patch, torch.cuda.stream(torch.cuda.Stream()):
+        patch.setattr(torch.Tensor, "copy_", copy_late)
+        shared = bridge.SharedKVCache.adopt(kv)
+    torch.zeros_like(kv)
+    assert_all(shared.step(read), 1.0)
+
+
 def test_a_tensor_can_be_adopted_after_a_step_has_viewed_it():
     kv = torch.ones(SHAPE, dtype=torch.bfloat16, device="cuda")
     shared = new_shared()

@@ -56,7 +56,12 @@ def test_any_mapping_is_taken_at_any_depth(mapping):
 )
 def test_only_a_nest_is_copied_unasked(tensor):
     np.testing.assert_array_equal(bridge.to_jax({"w": tensor})["w"], tensor)
-    np.testing.assert_array_equal(bridge.to_jax(tensor, may_copy=True), tensor)
+    copy = bridge.to_jax(tensor, may_copy=True)
+    np.testing.assert_array_equal(copy, tensor)
+    # Only memory of JAX's own is donated in place. On a GPU, Torch could reuse its own while JAX still reads it.
+    copy = bridge.to_jax(tensor, may_copy=True)
+    address = copy.unsafe_buffer_pointer()
+    assert jax.jit(lambda x: x + 1, donate_argnums=0)(copy).unsafe_buffer_pointer() == address
     with pytest.raises((TypeError, ValueError), match=r"tensor\['w'\]\[0\]"):
         bridge.to_jax({"w": [tensor]}, may_copy=False)
 
