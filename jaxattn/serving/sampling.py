@@ -66,7 +66,8 @@ def sample(
     """Choose a token for each row of `logits`.
 
     A row's token depends only on its own logits, settings, seed and position. So a request gets the same tokens
-    whatever shares its batch, with or without speculation.
+    whatever shares its batch, with or without speculation. The exception is a `top_p` that is within float32's
+    rounding of the mass of a row's likeliest tokens, since XLA chooses the order of that sum.
 
     Each of the four settings is a scalar or has a value for each row, `[n]`, and may be traced. None turns one off,
     also as an entry of a list. They apply in the order below, which is that of `transformers`, and each filter also

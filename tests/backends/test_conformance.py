@@ -411,6 +411,14 @@ def test_rows_past_q_and_keys_past_the_table_move_no_position(backend, options):
         np.testing.assert_array_equal(np.exp(attend(batch)[1][:, 0]).round(), seen)
 
 
+def test_a_tree_with_alibi_reads_no_row_past_q(backend):
+    case = Case([(8, 24)], **small(backend))
+    slopes = np.linspace(0.1, 0.4, case.q.shape[1], dtype=np.float32)
+    options = {"tree_mask": np.tri(4, 8, dtype=bool), "alibi_slopes": slopes, "backend": backend}
+    attend = jax.jit(lambda batch: ja.paged_attention(case.q[:4], case.cache(), batch, **options))
+    assert_close(attend(ja.Batch([0, 8], [24], case.table)), case.expected(alibi_slopes=slopes)[0][:4], 1e-2)
+
+
 def test_a_layer_that_does_not_exist_is_neither_read_nor_written(backend):
     case = Case([(1, 9)], num_layers=2, layer=1, **small(backend))
 

@@ -122,7 +122,8 @@ def attention_kernel(
                 if Tree is not None:  # a new token has a position of its own
                     keys = start + places
                     is_new = (keys >= first_base) & (keys < end)
-                    new_rows = masks.tree_columns(masks.tree_row(Tree, keys - piece.position_offset))
+                    new_tokens = tl.minimum(tl.maximum(keys - piece.position_offset, 0), num_tokens - 1)
+                    new_rows = masks.tree_columns(masks.tree_row(Tree, new_tokens))
                     places = tl.load(new_rows.position, mask=is_new, other=keys) - start
                 distance = tl.abs((positions - start).to(tl.float32)[:, None] - places[None, :])
                 scores = scores * scale[:, None] - slopes[:, None] * distance
