@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import numpy as np
 
 from tests.cases import F16, Case, arrange
@@ -39,3 +40,8 @@ def ragged(case):
 def natural(result):
     out, lse = result
     return out, np.asarray(lse) * np.float32(math.log(2))
+
+
+@jax.jit
+def run(wrapper, *arrays, **options):
+    return wrapper.run(*arrays, return_lse=True, **options)

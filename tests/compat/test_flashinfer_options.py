@@ -5,13 +5,12 @@ import itertools
 import math
 
 import jax
-import ml_dtypes
 import numpy as np
 import pytest
 
 from jaxattn.compat import flashinfer
 from tests import reference
-from tests.cases import BF16, E4M3, E5M2, F16, F32, TOLERANCE, arrange, assert_close
+from tests.cases import BF16, E4M3, E5M2, F16, F32, TOLERANCE, assert_close
 from tests.compat.flashinfer_cases import (
     DECODE,
     DIM,
@@ -25,6 +24,7 @@ from tests.compat.flashinfer_cases import (
     page_lists,
     pool,
     ragged,
+    run,
 )
 
 SLOPES = 2.0 ** np.array([-2, -4, -6, -8, -1, -3])
@@ -59,11 +59,6 @@ def with_alibi(case, causal, left):
         lses.append(np.logaddexp.reduce(scores, axis=2).T)
         outs.append(np.einsum("hqk,khd->qhd", np.exp(scores - lses[-1].T[..., None]), v))
     return np.concatenate(outs), np.concatenate(lses)
-
-
-@jax.jit
-def run(wrapper, *arrays, **options):
-    return wrapper.run(*arrays, return_lse=True, **options)
 
 
 def prefill(kind, case, **options):
@@ -176,48 +171,6 @@ def test_single_decode():
     case.compare(natural((out[None], lse[None])), with_rope(case, sliding_window=6, soft_cap=3.0))
 
 
-def nvfp4_case(lengths, layout):
-    """A case whose values NVFP4 holds exactly, with its codes and its scales as fused caches."""
-    case, rng = make_case(lengths, dim=32, layout=layout, k_scale=0.25, v_scale=0.5), np.random.default_rng(0)
-    unused = np.isnan(case.pool[0, ..., ::16])
-    codes = rng.integers(0, 16, case.pool[0].shape, np.uint8)
-    scales = np.where(unused, np.nan, rng.uniform(0.01, 2, unused.shape)).astype(E4M3)
-    values = codes.view(ml_dtypes.float4_e2m1fn).astype(F32) * np.repeat(scales.astype(F32), 16, axis=-1)
-    for i, (q, k, _) in enumerate(case.requests):
-        column, token = np.divmod(np.arange(len(k)), PAGE)
-        case.requests[i] = q, *values[:, case.table[i, column], token]
-    return case, arrange(codes[..., ::2] | codes[..., 1::2] << 4, layout, 1), arrange(scales, layout, 1)
-
-
-@pytest.mark.long
-def test_nvfp4():
-    options, scales = {"kv_data_type": "uint8", "window_left": 5}, {"k_scale": 0.25, "v_scale": 0.5}
-    case, codes, sf = nvfp4_case(MIXED, "HND")
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(None, "HND")
-    wrapper.plan(case.starts, *page_lists(case), HEADS, KV_HEADS, 32, PAGE, causal=True, **options)
-    case.verify(natural(run(wrapper, case.q, codes, kv_cache_sf=sf.view(E4M3), **scales)), sliding_window=6)
-    with pytest.raises(ValueError, match="a scale for each 8 bytes"):
-        wrapper.run(case.q, codes, kv_cache_sf=sf[..., :1])
-    with pytest.raises(ValueError, match="the cache has pages 0 to 1"):
-        wrapper.run(case.q, codes[:2], kv_cache_sf=sf[:2])
-    with pytest.raises(NotImplementedError, match="kv_cache_sf is None"):
-        wrapper.run(case.q, codes)
-
-    case, codes, sf = nvfp4_case(DECODE, "NHD")
-    codes, sf, plan = tuple(codes.swapaxes(0, 1)), tuple(sf.swapaxes(0, 1)), (*page_lists(case), 6, 2, 32, 4)
-    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(None).plan(*plan, **options)
-    case.verify(natural(run(wrapper, case.q, codes, kv_cache_sf=sf, **scales)), sliding_window=6)
-    with pytest.raises(NotImplementedError, match="interleaved"):
-        flashinfer.BatchDecodeWithPagedKVCacheWrapper(None, backend="trtllm-gen").plan(*plan, **options)
-
-    k, v, *sf = (x[case.table[0, :3]].reshape(12, KV_HEADS, -1)[:9] for x in (*codes, *sf))
-    want = case.expected(sliding_window=6)[0][:1]
-    wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(None).plan([0, 1], [0, 9], HEADS, KV_HEADS, 32, **options)
-    assert_close(run(wrapper, case.q[:1], k, v, kv_cache_sf=sf, **scales)[0], want, TOLERANCE[F16])
-    single = jax.jit(flashinfer.single_prefill_with_kv_cache, static_argnames="window_left")
-    assert_close(single(case.q[:1], k, v, window_left=5, kv_cache_sf=sf, **scales), want, TOLERANCE[F16])
-
-
 @pytest.mark.long
 def test_sinks_that_are_set_on_the_ragged_wrapper_reach_a_jitted_run():
     case = make_case(MIXED)
@@ -309,6 +262,12 @@ def test_the_indices_of_an_append_put_each_key_in_its_place():
     assert lengths.tolist() == [9, 14, 3]
     assert (requests.tolist(), positions.tolist()) == ([0, 0, 2, 2, 2, -1], [7, 8, 0, 1, 2, 0])
     np.testing.assert_array_equal(after, pool(case))
+
+
+@pytest.mark.parametrize("padding", [0, -1, 3])
+def test_padded_offsets_give_no_token_to_another_request(padding):
+    requests, positions = flashinfer.get_batch_indices_positions([0, 2, 3, padding], [10, 20, 0], 4)
+    assert (requests.tolist(), positions.tolist()) == ([0, 0, 1, -1], [8, 9, 19, 0])
 
 
 def test_what_is_refused_is_named():

@@ -108,6 +108,33 @@ def test_xqa_with_the_mask_of_a_block_of_drafts(ragged, causal):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("kv_dtype", [E4M3, BF16])
+def test_xqa_scales_only_what_is_quantised(kv_dtype):
+    scale = 0.5 if kv_dtype == E4M3 else 1.0
+    case = Case([(1, 9), (1, 6)], kv_dtype=kv_dtype, k_scale=scale, v_scale=scale, **SIZES)
+    q, lengths = case.q[:, None], LENGTHS[:, None].astype(np.uint32)
+    arguments = q, *cache_of(case), case.table, lengths, q.astype(kv_dtype), WORKSPACE, None, 2, 4, SINKS.reshape(2, 2)
+    out = flashinfer.xqa(*arguments, q_scale=2.0, kv_scale=0.5, sliding_win_size=5, kv_layout="HND", rcp_out_scale=4.0)
+    want = case.expected(scale=0.5, sliding_window=5, sinks=SINKS)[0]
+    assert out.dtype == kv_dtype
+    assert_close(out[:, 0], want * 4 if kv_dtype == E4M3 else want, 1 / 16 if kv_dtype == E4M3 else 1e-2)
+    with pytest.raises(ValueError, match=r"an NHD cache with page_size 4 and num_kv_heads 2 has shape \[pages, 4, 2"):
+        flashinfer.xqa(*arguments)
+    with pytest.raises(ValueError, match="q_seq_len is 2, but q has shape"):
+        flashinfer.xqa(*arguments, kv_layout="HND", q_seq_len=2)
+
+
+@pytest.mark.long
+def test_xqa_with_drafts():
+    case = Case([(2, 9), (2, 6)], dtype=F32, **SIZES)
+    q, mask = case.q.reshape(2, 1, 2, 4, 16), np.stack([packed(np.ones((2, 2), bool))] * 2)
+    arguments = q, *cache_of(case), case.table, LENGTHS[:, None], q, None, None, 2, 4
+    out = flashinfer.xqa(*arguments, kv_layout="HND", q_seq_len=2, mask=mask)
+    assert out.shape == q.shape
+    assert_close(out.reshape(case.q.shape), case.expected(causal=False)[0], 1e-5)
+
+
+@pytest.mark.long
 def test_a_table_each_for_keys_and_values_with_a_padding_request():
     case = Case([(1, 9), (1, 6)], dtype=F32, **SIZES)
     keys, values = cache_of(case)
@@ -181,7 +208,10 @@ Q, KV = np.zeros((2, 1, 16), F32), np.zeros((2, 2, 1, 4, 16), F32)
     ("options", "error", "message"),
     [
         ({"backend": "trtlm"}, ValueError, "backend must be one of auto, trtllm-gen, xqa, cake; got 'trtlm'"),
-        ({"kv_cache_sf": (KV, KV)}, NotImplementedError, "kv_cache_sf"),
+        ({"kv_cache_sf": (KV, KV), "backend": "xqa"}, NotImplementedError, "kv_cache_sf is implemented only for NVFP4"),
+        ({"o_sf_scale": 2.0}, ValueError, "need out_dtype='nvfp4'"),
+        ({"out_dtype": "nvfp4"}, ValueError, "needs an o_sf_scale"),
+        ({"out_dtype": "nvfp4", "out": Q}, ValueError, "out an FP4Tensor or None"),
         ({"enable_block_sparse_attention": True}, NotImplementedError, "enable_block_sparse_attention"),
         ({"o_scale": 0.5}, ValueError, "o_scale is for an fp8 output"),
         ({"q_len_per_req": 1}, ValueError, r"query must have B \* q_len_per_req = 1 rows, got 2"),
@@ -198,7 +228,7 @@ def test_decode_refuses(options, error, message):
         flashinfer.trtllm_batch_decode_with_kv_cache(Q, KV, None, [[0]], [4], 4, **{"q_len_per_req": 2} | options)
 
 
-@pytest.mark.parametrize("name", ["uses_spcompress", "variable_window_token_starts", "o_sf_scale"])
+@pytest.mark.parametrize("name", ["uses_spcompress", "variable_window_token_starts"])
 def test_context_refuses(name):
     with pytest.raises(NotImplementedError, match=name):
         flashinfer.trtllm_batch_context_with_kv_cache(Q, KV, None, [[0]], [4], 2, 4, 1, 1, 1, [0, 2], None, **{name: 1})

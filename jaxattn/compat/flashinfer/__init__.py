@@ -28,6 +28,7 @@ from jaxattn.compat.flashinfer.decode import (
     fast_decode_plan,
     single_decode_with_kv_cache,
 )
+from jaxattn.compat.flashinfer.fp4_output import FP4Tensor
 from jaxattn.compat.flashinfer.page import append_paged_kv_cache, get_batch_indices_positions, get_seq_lens
 from jaxattn.compat.flashinfer.prefill import (
     BatchPrefillWithPagedKVCacheWrapper,
@@ -50,7 +51,7 @@ from jaxattn.compat.flashinfer.sampling import (
 )
 from jaxattn.compat.flashinfer.trtllm import trtllm_batch_context_with_kv_cache, trtllm_batch_decode_with_kv_cache
 from jaxattn.compat.flashinfer.trtllm_prefill import trtllm_fmha_v2_prefill, trtllm_ragged_attention_deepseek
-from jaxattn.compat.flashinfer.xqa import xqa_batch_decode_with_kv_cache
+from jaxattn.compat.flashinfer.xqa_decode import xqa, xqa_batch_decode_with_kv_cache
 
 __all__ = [
     "BatchAttention",
@@ -62,6 +63,7 @@ __all__ = [
     "BatchPrefillWithRaggedKVCacheWrapper",
     "BatchPrefillWithSharedPrefixPagedKVCacheWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "FP4Tensor",
     "MultiLevelCascadeAttentionWrapper",
     "append_paged_kv_cache",
     "cudnn_batch_decode_with_kv_cache",
@@ -89,5 +91,6 @@ __all__ = [
     "trtllm_batch_decode_with_kv_cache",
     "trtllm_fmha_v2_prefill",
     "trtllm_ragged_attention_deepseek",
+    "xqa",
     "xqa_batch_decode_with_kv_cache",
 ]

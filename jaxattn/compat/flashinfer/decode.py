@@ -6,7 +6,7 @@ from jaxattn.compat.flashinfer.cudnn import cudnn_batch_decode_with_kv_cache
 from jaxattn.compat.flashinfer.paged_decode import BatchDecodeWithPagedKVCacheWrapper
 from jaxattn.compat.flashinfer.single import single_decode_with_kv_cache
 from jaxattn.compat.flashinfer.trtllm import trtllm_batch_decode_with_kv_cache
-from jaxattn.compat.flashinfer.xqa import xqa_batch_decode_with_kv_cache
+from jaxattn.compat.flashinfer.xqa_decode import xqa_batch_decode_with_kv_cache
 from jaxattn.core.serialisation import exportable
 
 __all__ = [
@@ -85,12 +85,12 @@ def fast_decode_plan[W: BatchDecodeWithPagedKVCacheWrapper](
     """
     q_data_type = data_type if q_data_type is None else q_data_type
     kv_data_type = data_type if kv_data_type is None else kv_data_type
-    o_data_type = None
+    o_data_type, v_sf_swizzled = None, False
     if self._plan is not None:
         last = self._plan.tensors
         q_data_type = last.q_dtype if q_data_type is None else q_data_type
         kv_data_type = last.kv_dtype if kv_data_type is None else kv_data_type
-        o_data_type = last.out_dtype
+        o_data_type, v_sf_swizzled = last.out_dtype, last.v_sf_swizzled
     # Not `plan` or `begin_forward`, which the engines replace by this function.
     return self._plan_impl(
         indptr,
@@ -112,4 +112,5 @@ def fast_decode_plan[W: BatchDecodeWithPagedKVCacheWrapper](
         fixed_split_size=fixed_split_size,
         disable_split_kv=disable_split_kv,
         q_len_per_req=q_len_per_req,
+        v_sf_swizzled=v_sf_swizzled,
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxattn.cache.batch import Batch
 from jaxattn.compat.flashinfer.keys import RaggedKeys, key_slots, with_token_axis
-from jaxattn.core import checks, fp8
+from jaxattn.core import checks, fp8, rules
 from jaxattn.quant import e2m1
 
 type Packed = tuple[jax.Array, jax.Array]  # the bytes of the codes, [..., D / 2], and of their scales, [..., D / 16]
@@ -40,18 +40,32 @@ def decode_ragged(k: Any, v: Any, kv_cache_sf: Any, dtype: np.dtype) -> tuple[ja
     """In the layout that they came in."""
     k_scales, v_scales = _halves("kv_cache_sf", kv_cache_sf)
     axes = "total_keys or Hkv, Hkv or total_keys"
-    return _decode(_parse("k", k, k_scales, axes), dtype), _decode(_parse("v", v, v_scales, axes), dtype)
+    return decode(_parse("k", k, k_scales, axes), dtype), decode(_parse("v", v, v_scales, axes), dtype)
 
 
-def parse_pages(data: Any, kv_cache_sf: Any, layout: str) -> list[Packed]:
-    """The keys and the values, each with the axes `[pages, P, Hkv, ...]`."""
+def parse_pages(data: Any, kv_cache_sf: Any, layout: str, *, interleaved: bool) -> list[Packed]:
+    """The keys and the values, each with the axes `[pages, P, Hkv, ...]`. The values' scales may be `interleaved`."""
+    rules.check_layout(layout, kv_axis=1)
     codes = _halves("paged_kv_cache", with_token_axis(data, layout))
     scales = _halves("kv_cache_sf", with_token_axis(kv_cache_sf, layout))
     axes = "pages, P, Hkv" if layout == "NHD" else "pages, Hkv, P"
     halves = [_parse("paged_kv_cache", *half, axes) for half in zip(codes, scales, strict=True)]
     if codes[0].shape != codes[1].shape:
         raise NotImplementedError(f"the values must have the keys' shape, {codes[0].shape}; got {codes[1].shape}")
-    return halves if layout == "NHD" else jax.tree.map(lambda x: x.swapaxes(1, 2), halves)
+    keys, (v_codes, v_scales) = halves if layout == "NHD" else jax.tree.map(lambda x: x.swapaxes(1, 2), halves)
+    return [keys, (v_codes, _in_order(v_scales) if interleaved else v_scales)]
+
+
+def _in_order(scales: jax.Array) -> jax.Array:
+    """TRT-LLM stores the scales of each four tokens of a head block by block, with the four tokens side by side."""
+    pages, page_size, heads, blocks = scales.shape
+    if page_size % 4 or blocks % 4:
+        raise ValueError(
+            "interleaved NVFP4 scales need a page size that is a multiple of 4, and a head size that is one of 64; "
+            f"got {page_size} and {blocks * e2m1.NV_BLOCK}"
+        )
+    groups = scales.reshape(pages, page_size // 4, 4, heads, blocks // 4, 4)
+    return groups.transpose(0, 1, 5, 3, 2, 4).reshape(scales.shape)
 
 
 def gather(
@@ -65,10 +79,10 @@ def gather(
     def take(array: jax.Array) -> jax.Array:
         return array.at[page, token].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
-    k, v = (_decode((take(codes), take(scales)), dtype) for codes, scales in halves)
+    k, v = (decode((take(codes), take(scales)), dtype) for codes, scales in halves)
     return RaggedKeys.parse(k, v, "NHD", batch.query_start_loc, key_starts, k_scale, v_scale)
 
 
-def _decode(packed: Packed, dtype: np.dtype) -> jax.Array:
+def decode(packed: Packed, dtype: np.dtype) -> jax.Array:
     """It is exact in the queries' dtype, or in bfloat16 if they are fp8."""
     return e2m1.decode(*packed, e2m1.NV_BLOCK).astype(jnp.bfloat16 if dtype in fp8.FORMATS else dtype)

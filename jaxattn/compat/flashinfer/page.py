@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxattn.compat.common import store, wrap
 from jaxattn.compat.flashinfer.keys import with_token_axis
 from jaxattn.core import checks
-from jaxattn.core.ragged import count_up_to
+from jaxattn.core.lengths import Lengths
 
 __all__ = ["append_paged_kv_cache", "get_batch_indices_positions", "get_seq_lens"]
 
@@ -41,11 +41,9 @@ def get_batch_indices_positions(
         `batch_indices` and `positions`, each `[T]`.
     """
     starts, lengths = _offsets_and_lengths("append_indptr", append_indptr, "seq_lens", seq_lens)
-    token = jnp.arange(checks.static_int("nnz", nnz, minimum=0), dtype=jnp.int32)
-    request = count_up_to(starts, token) - 1
-    owned = (request >= 0) & (request < len(lengths))
-    shifts = jnp.append(lengths - starts[1:], 0)
-    return jnp.where(owned, request, -1), jnp.where(owned, token + shifts[request], 0)
+    rows = checks.static_int("nnz", nnz, minimum=0)
+    (request, owned), position = Lengths(starts, lengths, None, num_tokens=rows, max_keys=0).positions()
+    return jnp.where(owned, request, -1), position
 
 
 def _offsets_and_lengths(name: str, starts: Any, other_name: str, lengths: Any) -> tuple[jax.Array, jax.Array]:

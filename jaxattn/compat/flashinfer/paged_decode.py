@@ -105,7 +105,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
             indptr, indices, last_page_len, num_qo_heads, num_kv_heads, head_dim, page_size, **named, **kwargs
         )
 
-    @only_defaults("use_token_head_sf v_sf_swizzled")
+    @only_defaults("use_token_head_sf")
     def _plan_impl(
         self,
         indptr: Any,
@@ -147,6 +147,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
             q_data_type=data_type if q_data_type is None else q_data_type,
             kv_data_type=data_type if kv_data_type is None else kv_data_type,
             o_data_type=o_data_type,
+            v_sf_swizzled=v_sf_swizzled,
         )
         # A request's only new token is its last, so it sees every key whatever the mask.
         causal = q_len_per_req == 1 or (window_right == 0 and (is_causal is None or bool(is_causal)))

@@ -74,7 +74,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
 
     @only_defaults(
         "custom_mask packed_custom_mask prefix_len_ptr token_pos_in_items_ptr token_pos_in_items_len max_item_len_ptr "
-        "use_token_head_sf v_sf_swizzled"
+        "use_token_head_sf"
     )
     def plan(
         self,
@@ -150,6 +150,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             block_tables: Each request's pages, `[B, max_pages]`, in place of the page lists.
             fixed_split_size: Any size above 0 means `batch_invariant`.
             disable_split_kv: It means `batch_invariant` too.
+            v_sf_swizzled: Whether the scales of NVFP4 values are interleaved, as `backend="trtllm-gen"` implies.
         """
         starts = checks.indices("qo_indptr", qo_indptr, 1)
         check_restates("seq_lens_q", seq_lens_q, "qo_indptr", jnp.diff(starts))
@@ -163,6 +164,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             q_data_type=q_data_type,
             kv_data_type=kv_data_type,
             o_data_type=o_data_type,
+            v_sf_swizzled=v_sf_swizzled,
         )
         scoring = Scoring(
             sm_scale=sm_scale,

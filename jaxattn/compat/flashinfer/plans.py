@@ -10,7 +10,7 @@ import numpy as np
 from jaxattn.cache.batch import Batch
 from jaxattn.compat.common import parse_dtype
 from jaxattn.compat.flashinfer.scoring import Scoring
-from jaxattn.core import checks, fp8
+from jaxattn.core import checks, fp8, rules
 from jaxattn.core.metadata import check_offsets, first_true
 from jaxattn.core.pool import check_head_dim
 from jaxattn.core.pytrees import static_field
@@ -35,6 +35,7 @@ class PlannedTensors:
     q_dtype: np.dtype = static_field()
     kv_dtype: np.dtype = static_field()
     out_dtype: np.dtype | None = static_field()
+    v_sf_swizzled: bool = static_field()
 
     @classmethod
     def parse(
@@ -48,6 +49,7 @@ class PlannedTensors:
         q_data_type: Any,
         kv_data_type: Any,
         o_data_type: Any = None,
+        v_sf_swizzled: bool = False,
     ) -> Self:
         if head_dim_vo not in (None, head_dim_qk):
             raise NotImplementedError(f"head_dim_vo must equal head_dim_qk, {head_dim_qk}; got {head_dim_vo}")
@@ -55,7 +57,8 @@ class PlannedTensors:
         q_dtype = parse_dtype("q_data_type", q_data_type)
         kv_dtype = q_dtype if kv_data_type is None else parse_dtype("kv_data_type", kv_data_type)
         out_dtype = None if o_data_type is None else parse_dtype("o_data_type", o_data_type)
-        return cls(num_qo_heads, num_kv_heads, head_dim_qk, page_size, q_dtype, kv_dtype, out_dtype)
+        swizzled = rules.flag("v_sf_swizzled", v_sf_swizzled)
+        return cls(num_qo_heads, num_kv_heads, head_dim_qk, page_size, q_dtype, kv_dtype, out_dtype, swizzled)
 
     @property
     def is_nvfp4(self) -> bool:

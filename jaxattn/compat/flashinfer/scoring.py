@@ -12,6 +12,7 @@ from jaxattn.compat.common import distance, query_scale
 from jaxattn.compat.flashinfer.keys import PagedKeys, RaggedKeys, row_positions
 from jaxattn.compat.flashinfer.results import merge_many, narrow
 from jaxattn.core import checks, fp8, rules
+from jaxattn.core.lengths import ordered
 from jaxattn.core.pool import CACHE_DTYPES
 from jaxattn.core.pytrees import static_field
 from jaxattn.core.serialisation import exportable
@@ -148,6 +149,6 @@ def _attend_with_alibi(
         outs, lses = (jnp.stack(parts, axis=1) for parts in zip((out, lse), later, own, strict=True))
         out, lse = merge_many(outs, lses, signs=(1, 1, -1))
     # It exceeds ours by a constant in each row, which only the LSE shows.
-    starts = keys.query_starts
+    starts = ordered(keys.query_starts)
     earlier_tokens = row_positions(starts, keys.lengths, len(q)) - row_positions(starts, jnp.diff(starts), len(q))
     return out, lse + jnp.outer(earlier_tokens.astype(jnp.float32), jnp.asarray(slopes, jnp.float32))

@@ -3,8 +3,14 @@
 import math
 from typing import Any
 
+import jax
+import numpy as np
+
 from jaxattn.cache.batch import Batch
+from jaxattn.cache.kv_cache import KVCache
 from jaxattn.compat.common import distance, only_defaults, output_dtype, query_scale
+from jaxattn.compat.flashinfer import nvfp4
+from jaxattn.compat.flashinfer.fp4_output import to_fp4, wants_fp4
 from jaxattn.compat.flashinfer.results import attend, check_lse, in_base_2
 from jaxattn.compat.flashinfer.trtllm_inputs import (
     check_backend,
@@ -12,14 +18,14 @@ from jaxattn.compat.flashinfer.trtllm_inputs import (
     check_dense,
     decode_batch,
     draft_options,
+    interleaves_scales,
+    nvfp4_inputs,
     paged_inputs,
 )
 from jaxattn.core import checks, fp8
 
-_NVFP4 = "o_sf_scale o_sf_vec_size kv_cache_sf"
 
-
-@only_defaults(f"{_NVFP4} enable_block_sparse_attention sparse_top_k cp_world cp_rank causal_seqlens_kv_global")
+@only_defaults("enable_block_sparse_attention sparse_top_k cp_world cp_rank causal_seqlens_kv_global")
 def trtllm_batch_decode_with_kv_cache(
     query: Any,
     kv_cache: Any,
@@ -62,7 +68,7 @@ def trtllm_batch_decode_with_kv_cache(
 ) -> Any:
     """Causal attention for the last few tokens of each request.
 
-    These are accepted and not needed: `workspace_buffer`, `max_seq_len`, `enable_pdl`, `backend`,
+    These are accepted and not needed: `workspace_buffer`, `max_seq_len`, `enable_pdl`,
     `multi_ctas_kv_counter_buffer`, `bf16q_fp8kv_transform_mode`, `request_order`, `request_order_plan`,
     `length_aware_schedule` and `skip_softmax_threshold_scale_factor`, since no key is skipped. Any other argument that
     is not listed below is refused unless it is at its default.
@@ -75,10 +81,13 @@ def trtllm_batch_decode_with_kv_cache(
         bmm1_scale: The scalar that multiplies the scores. It is the whole scale, `D ** -0.5` too.
         bmm2_scale: The scalar that multiplies the stored values.
         window_left: How many keys before its own position a token sees, or -1 for all.
-        out: An array shaped like `query`, which gives only the output's dtype.
-        out_dtype: The output's dtype, by default that of `query`.
+        out: An array shaped like `query`, which gives only the output's dtype, or an `FP4Tensor`.
+        out_dtype: The output's dtype, by default that of `query`. With `"nvfp4"` the output is an `FP4Tensor`.
+        o_sf_scale: The global scale of an NVFP4 output: a value is its code, times its block's scale, over this.
+        o_sf_vec_size: The size of its blocks, which must be 16.
         sinks: A logit for each head, `[Hq]`, which joins the softmax and has no value.
         kv_layout: The layout of the cache, `"NHD"` or `"HND"`.
+        backend: It matters only with `kv_cache_sf`. There `"auto"` means `"trtllm-gen"`, and needs fp8 queries.
         q_len_per_req: Each request's number of new tokens. Requests past the last query are padding.
         o_scale: With an fp8 output it is not needed, since `bmm2_scale` includes it. With any other it must be 1.
         mask: Which of its request's new tokens each new token sees, in place of the causal rule, for up to 64 of them.
@@ -86,6 +95,8 @@ def trtllm_batch_decode_with_kv_cache(
             `[T, words]` with `cum_seq_lens_q`.
         max_q_len: The most new tokens that a request has. Only a `mask` with `cum_seq_lens_q` needs it.
         cum_seq_lens_q: The offsets of the requests' queries, `[B + 1]`, in place of `q_len_per_req`.
+        kv_cache_sf: The block scales of an NVFP4 cache, shaped like it but for a last axis of `D / 16`. The values' are
+            interleaved, except with `backend="xqa"`. Each call decodes the pages that it lists into a copy.
         uses_shared_paged_kv_idx: If False, `block_tables` is `[B, 2, max_pages]`, with the keys' pages and the
             values' in a pair of caches. Each call then copies as many pages as it lists.
         lse: It cannot be filled in, so it is accepted only with `return_lse`.
@@ -107,12 +118,14 @@ def trtllm_batch_decode_with_kv_cache(
     ragged = cum_seq_lens_q is not None
     if ragged and q_len_per_req not in (None, 1):
         raise ValueError("give q_len_per_req or cum_seq_lens_q, not both")
-    dtype = output_dtype(query, out, out_dtype)
+    is_fp4 = wants_fp4(out, out_dtype, o_sf_scale, o_sf_vec_size)
+    dtype = np.dtype(np.float32) if is_fp4 else output_dtype(query, out, out_dtype)
     if (query.dtype if dtype is None else dtype) not in fp8.FORMATS and o_scale not in (None, 1):
         raise ValueError(f"o_scale is for an fp8 output, and must otherwise be 1; got {o_scale}")
     if bmm1_scale_log2 is not None:
         bmm1_scale = checks.floats("bmm1_scale_log2", bmm1_scale_log2, [()]) * math.log(2)
-    cache, table = paged_inputs(kv_cache, kv_layout, bmm2_scale, block_tables, shared_pages=uses_shared_paged_kv_idx)
+    shared = uses_shared_paged_kv_idx
+    cache, table = _pages(query, kv_cache, kv_cache_sf, kv_layout, backend, bmm2_scale, block_tables, shared=shared)
     batch = decode_batch(len(query), q_len_per_req, cum_seq_lens_q, seq_lens, table)
     result = attend(
         query,
@@ -126,10 +139,10 @@ def trtllm_batch_decode_with_kv_cache(
         return_lse=return_lse,
         **draft_options(mask, max_q_len if ragged else q_len_per_req, batch, len(query), ragged=ragged),
     )
-    return in_base_2(result)
+    return in_base_2(to_fp4(result, out, o_sf_scale) if is_fp4 else result)
 
 
-@only_defaults(f"{_NVFP4} variable_window_token_starts variable_window_token_ends")
+@only_defaults("variable_window_token_starts variable_window_token_ends")
 def trtllm_batch_context_with_kv_cache(
     query: Any,
     kv_cache: Any,
@@ -181,10 +194,14 @@ def trtllm_batch_context_with_kv_cache(
         batch_size: It must equal `B`.
         cum_seq_lens_q: The offsets of the requests' queries, `[B + 1]`.
         window_left: How many keys before its own position a token sees, or -1 for all.
-        out: An array shaped like `query`, which gives only the output's dtype.
-        out_dtype: The output's dtype, by default that of `query`.
+        out: An array shaped like `query`, which gives only the output's dtype, or an `FP4Tensor`.
+        out_dtype: The output's dtype, by default that of `query`. With `"nvfp4"` the output is an `FP4Tensor`.
+        o_sf_scale: The global scale of an NVFP4 output: a value is its code, times its block's scale, over this.
+        o_sf_vec_size: The size of its blocks, which must be 16.
         kv_layout: The layout of the cache, `"NHD"` or `"HND"`.
         sinks: A logit for each head, `[Hq]`, which joins the softmax and has no value.
+        kv_cache_sf: The block scales of an NVFP4 cache, shaped like it but for a last axis of `D / 16`. The values' are
+            interleaved, except with `backend="xqa"`. Each call decodes the pages that it lists into a copy.
         uses_shared_paged_kv_idx: If False, `block_tables` is `[B, 2, max_pages]`, with the keys' pages and the
             values' in a pair of caches. Each call then copies as many pages as it lists.
         causal: Whether a token sees only the keys up to its own.
@@ -205,10 +222,12 @@ def trtllm_batch_context_with_kv_cache(
     """
     check_backend(backend, ("trtllm-gen", "cake"))
     check_dense(uses_spcompress)
-    cache, table = paged_inputs(kv_cache, kv_layout, bmm2_scale, block_tables, shared_pages=uses_shared_paged_kv_idx)
+    shared = uses_shared_paged_kv_idx
+    cache, table = _pages(query, kv_cache, kv_cache_sf, kv_layout, backend, bmm2_scale, block_tables, shared=shared)
     batch = Batch(cum_seq_lens_q, seq_lens, table)
     check_batch_size(batch_size, batch.num_requests)
     check_lse(lse, return_lse)
+    is_fp4 = wants_fp4(out, out_dtype, o_sf_scale, o_sf_vec_size)
     window = distance("window_left", window_left), distance("window_right", window_right)
     result = attend(
         query,
@@ -219,7 +238,16 @@ def trtllm_batch_context_with_kv_cache(
         window=window,
         sinks=sinks,
         q_scale=query_scale(query),
-        out_dtype=output_dtype(query, out, out_dtype),
+        out_dtype=np.dtype(np.float32) if is_fp4 else output_dtype(query, out, out_dtype),
         return_lse=return_lse,
     )
-    return in_base_2(result)
+    return in_base_2(to_fp4(result, out, o_sf_scale) if is_fp4 else result)
+
+
+def _pages(
+    query: Any, data: Any, scales: Any, layout: str, backend: str, bmm2_scale: Any, block_tables: Any, *, shared: bool
+) -> tuple[KVCache, jax.Array]:
+    if scales is None:
+        return paged_inputs(data, layout, bmm2_scale, block_tables, shared_pages=shared)
+    halves = nvfp4.parse_pages(data, scales, layout, interleaved=interleaves_scales(backend, query.dtype))
+    return nvfp4_inputs(halves, query.dtype, bmm2_scale, block_tables, shared_pages=shared)

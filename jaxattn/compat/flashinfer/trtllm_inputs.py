@@ -1,7 +1,7 @@
 """The arguments that the TRT-LLM calls share: their caches, block tables, query offsets and draft masks."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,8 @@ import numpy as np
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.compat.common import wrap
-from jaxattn.core import checks
+from jaxattn.compat.flashinfer import nvfp4
+from jaxattn.core import checks, fp8
 from jaxattn.core.rules import MAX_TREE_TOKENS
 
 
@@ -41,11 +42,44 @@ def paged_inputs(
     tables = table_pair(block_tables)
     if not isinstance(cache.data, tuple):
         raise NotImplementedError("jaxattn implements uses_shared_paged_kv_idx=False only for a (k, v) pair of caches")
-    # The kernels follow one table, so the listed pages are copied to where their keys and values have one index.
-    k, v = (half.at[tables[:, index].ravel()].get(mode="clip") for index, half in enumerate(cache.data))
-    exists = ((tables >= 0) & (tables < cache.num_pages)).all(axis=1)
+    data, table = _copy_listed(cache.data, tables)
+    return dataclasses.replace(cache, data=data), table
+
+
+def nvfp4_inputs(
+    halves: Sequence[nvfp4.Packed], dtype: np.dtype, bmm2_scale: Any, block_tables: Any, *, shared_pages: bool
+) -> tuple[KVCache, jax.Array]:
+    """`paged_inputs` for an NVFP4 cache. It decodes the listed pages, or the whole cache if that is smaller."""
+    if shared_pages:
+        table = checks.indices("block_tables", block_tables, 2)
+        if table.size < len(halves[0][0]):
+            halves, table = _copy_listed(halves, jnp.stack([table, table], axis=1))
+    else:
+        halves, table = _copy_listed(halves, table_pair(block_tables))
+    k, v = (nvfp4.decode(half, dtype) for half in halves)
+    return wrap((k, v), "NHD", v_scale=bmm2_scale), table
+
+
+def _copy_listed(halves: Sequence[Any], tables: jax.Array) -> tuple[tuple[Any, Any], jax.Array]:
+    """The kernels follow one table, so the listed pages are copied to where their keys and values have one index."""
+
+    def take(half: Any, pages: jax.Array) -> Any:
+        return jax.tree.map(lambda array: array.at[pages.ravel()].get(mode="clip"), half)
+
+    num_pages = len(jax.tree.leaves(halves)[0])
+    exists = ((tables >= 0) & (tables < num_pages)).all(axis=1)
     table = jnp.where(exists, jnp.arange(exists.size, dtype=jnp.int32).reshape(exists.shape), -1)
-    return dataclasses.replace(cache, data=(k, v)), table
+    return (take(halves[0], tables[:, 0]), take(halves[1], tables[:, 1])), table
+
+
+def interleaves_scales(backend: str, query_dtype: np.dtype) -> bool:
+    """Whether the kernel that FlashInfer would run reads NVFP4 values' scales interleaved. XQA takes no fp8 queries."""
+    if backend == "auto" and query_dtype not in fp8.FORMATS:
+        raise ValueError(
+            "with an NVFP4 cache, name the backend that it was written for: 'trtllm-gen' has the values' scales "
+            "interleaved, and 'xqa' has them in order. FlashInfer's 'auto' decides by the GPU."
+        )
+    return backend != "xqa"
 
 
 def table_pair(block_tables: Any) -> jax.Array:

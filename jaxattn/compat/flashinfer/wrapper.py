@@ -158,11 +158,6 @@ class Wrapper:
         return self._plan
 
     def _set_plan(self, plan: WrapperPlan) -> Self:
-        if plan.tensors.is_nvfp4 and self._settings.interleaves_scales:
-            raise NotImplementedError(
-                "backend='trtllm-gen' reads NVFP4 values' scales interleaved, which is not implemented; "
-                "store them in order, and use backend='fa2'"
-            )
         if self._captured:
             message = "a jitted function closed over this wrapper, and keeps its old plan; pass it as an argument"
             warnings.warn(message, RuntimeWarning, stacklevel=5)
@@ -215,7 +210,8 @@ class Wrapper:
         left, _ = plan.scoring.window
         is_known = not checks.is_traced(batch, q, data)
         if kv_cache_sf is not None:
-            halves = nvfp4.parse_pages(data, kv_cache_sf, layout)
+            interleaved = self._settings.interleaves_scales or plan.tensors.v_sf_swizzled
+            halves = nvfp4.parse_pages(data, kv_cache_sf, layout, interleaved=interleaved)
             num_pages, page_size, heads, head_bytes = halves[0][0].shape
             plan.tensors.check(q, heads, 2 * head_bytes, page_size)
             if is_known:
