@@ -196,7 +196,8 @@ def test_ragged_with_fp8_values_of_a_smaller_head():
     q, k, v = (np.concatenate(part) for part in zip(*case.requests, strict=True))
     lengths = LENGTHS.reshape(2, 1, 1, 1)
     rest = WORKSPACE, lengths, 3, 9, 0.3, 2.0, -1, 2, 4, case.starts, np.array([0, 9, 15]), False, True, True, SINKS
-    out, lse = jax.jit(lambda *x: flashinfer.prefill.trtllm_ragged_attention_deepseek(*x, *rest))(q, k, v[..., :16])
+    attend = flashinfer.prefill.trtllm_ragged_attention_deepseek
+    out, lse = jax.jit(lambda *x: attend(*x, *rest, backend="trtllm-native"))(q, k, v[..., :16])
     want, want_lse = case.expected(scale=0.3, sliding_window=5, sinks=SINKS)
     case.compare((out, lse * math.log(2)), (2 * want[..., :16], want_lse))
 

@@ -160,7 +160,7 @@ def trtllm_ragged_attention_deepseek(
     """
     if any(scales is not None for scales in sage_attn_sfs):
         raise NotImplementedError("jaxattn does not implement sage_attn_sfs; leave each of them at None")
-    check_backend(backend, ("trtllm-gen", "cute-dsl"))
+    check_backend(backend, ("trtllm-gen", "trtllm-native", "cute-dsl"))
     check_dense(uses_spcompress)
     seq_lens = checks.indices("seq_lens", seq_lens, np.ndim(seq_lens)).ravel()
     check_batch_size(batch_size, len(seq_lens))
