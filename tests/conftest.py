@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -31,6 +32,7 @@ def pytest_configure(config):
     os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=8 {os.environ.get('XLA_FLAGS', '')}"
     for name in "JAXATTN_BACKEND", "JAXATTN_CHECK":
         os.environ.pop(name, None)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     config.addinivalue_line(
         "markers", "within_limits(*names): deselected where these parameters are beyond the backend's documented limits"
     )
@@ -39,6 +41,8 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         marks = {"mosaic-interpret": pytest.mark.mosaic, **dict.fromkeys(GPU_BACKENDS, pytest.mark.on_gpu)}
+        if not metafunc.definition.get_closest_marker("floor"):  # `make test` has time only for that sample
+            marks["triton-interpret"] = pytest.mark.long
         names = chosen_backends(metafunc.config)
         metafunc.parametrize("backend", [pytest.param(name, marks=marks.get(name, ())) for name in names])
 

@@ -74,6 +74,7 @@ def test_manual(page):
     assert run_examples(DOCS / page).keys() - {"__builtins__"}
 
 
+@pytest.mark.long
 def test_the_tutorial_serves_the_dense_models_tokens_from_two_programs(compilations):
     names = {}
     for block in python_blocks(TUTORIAL):

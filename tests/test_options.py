@@ -152,6 +152,7 @@ def test_the_signatures_follow_the_table(function, table, typed):
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(("name", "sample"), EACH_SAMPLE)
+@pytest.mark.long
 def test_an_option_means_the_same_on_every_path(name, sample, path):
     options = options_of(name, sample)
     check(sample.case, options, PATHS[path](sample.case, options))
@@ -166,6 +167,7 @@ def test_a_path_that_ignored_the_option_would_fail(name, sample):
 
 
 @pytest.mark.parametrize("path", ["jax", "torch operator", "serving layer"])
+@pytest.mark.long
 def test_batch_invariance_reaches_the_backend(path):
     """It changes no value, so the tests above cannot see it. The Torch reference takes one request at a time anyway."""
     jax.clear_caches()

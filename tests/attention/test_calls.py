@@ -77,6 +77,7 @@ def test_vmap(backend, case):
         assert_close(out, case.expected(scale=scale)[0], TOLERANCE[case.dtype])
 
 
+@pytest.mark.long
 def test_with_64_bit_types_and_strict_promotion(backend):
     with jax.enable_x64(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         case = Case([(1, 700), (9, 40)], heads=4, dim=least_dim(backend, 16), kv_dtype=E4M3)
@@ -87,6 +88,7 @@ def test_with_64_bit_types_and_strict_promotion(backend):
         assert slots.dtype == jnp.int32 and not k.any()
 
 
+@pytest.mark.long
 def test_with_jit_disabled():
     with jax.disable_jit():
         Case([(1, 9)], dim=16).check("xla")

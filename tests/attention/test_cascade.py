@@ -15,6 +15,7 @@ def share(case, leader, request, pages):
         case.requests[request][half][: pages * 16] = case.requests[leader][half][: pages * 16]
 
 
+@pytest.mark.long
 def test_groups_of_every_kind_equal_plain_attention(backend):
     # No group; a shared prefix with padding inside; one that ends where a request is still writing; nothing in common.
     lengths = [(1, 40), (1, 300), (0, 0), (3, 290), (1, 200), (20, 50), (1, 60), (1, 33), (2, 40), (1, 9)]
@@ -40,6 +41,7 @@ def test_with_trees():
     assert_close(out, path_by_path(case, paths)[0], 1e-2)
 
 
+@pytest.mark.long
 def test_32_requests_read_a_prefix_of_8192_once():
     workload = CASCADE.with_one_kv_head(head_dim=16)
     q, cache, batch = workload.arguments()

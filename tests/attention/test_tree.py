@@ -12,6 +12,7 @@ from tests.trees import path_by_path, random_trees
     [{}, {"sliding_window": 5, "alibi_slopes": 2.0 ** -np.arange(1, 5), "soft_cap": 4.0, "sinks": np.ones(4)}],
     ids=["plain", "every option"],
 )
+@pytest.mark.long
 def test_a_tree_equals_each_path_alone(backend, options):
     # Trees that straddle blocks of keys, one without a context, a plain decode, and a prefill too long for the mask.
     case = Case([(64, 650), (4, 130), (1, 300), (7, 7), (70, 140)], dtype=finest(backend), tokens=150, **small(backend))

@@ -52,6 +52,7 @@ def one_more_row(monkeypatch):
         BACKENDS[name] = BACKENDS.pop(name)
 
 
+@pytest.mark.long
 def test_a_new_backend_needs_only_its_class_and_a_row(one_more_row):
     decode, prefill = Case([(1, 9), (1, 3)], dim=16, dtype=F32), Case([(4, 9)], dim=16, dtype=F32)
     for name in "auto", "decode":

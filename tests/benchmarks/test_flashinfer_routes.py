@@ -38,6 +38,7 @@ def on_the_reference(call):
 
 
 @pytest.mark.parametrize(("name", "trtllm"), [*((name, False) for name in ROUTES), ("mixed", True)])
+@pytest.mark.long
 def test_every_route_writes_each_layers_answer_into_the_output_that_it_is_given(name, trtllm, monkeypatch):
     monkeypatch.setattr(probes, "supports_trtllm_attention", lambda: trtllm)
     workload = dataclasses.replace(GPU_WORKLOADS[name].shrunk(), num_heads=8, num_kv_heads=2, head_dim=64)

@@ -42,6 +42,7 @@ def test_logits_match_eager_attention(model_type):
     assert_same_logits(torch.cat(chunks, dim=1), want, LEFT_PADDED)
 
 
+@pytest.mark.long
 def test_without_a_paged_cache_and_with_padding_on_the_right():
     eager, model = tiny("mistral", "eager"), tiny("mistral", "jaxattn")
     for mask in LEFT_PADDED, LEFT_PADDED.flip(1):
@@ -84,6 +85,7 @@ def test_keys_that_are_changed_after_caching_are_refused():
         model.generate(TOKENS, max_new_tokens=2, cache_implementation="static")
 
 
+@pytest.mark.long
 def test_beam_search_crop_and_reset():
     eager, model = tiny("mistral", "eager"), tiny("mistral", "jaxattn")
     settings = {"max_new_tokens": 6, "do_sample": False, "num_beams": 2, "num_return_sequences": 2}

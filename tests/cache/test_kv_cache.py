@@ -81,6 +81,7 @@ def test_swap_from_and_to_numpy():
 
 
 @pytest.mark.parametrize(("layout", "kv_axis"), LAYOUTS)
+@pytest.mark.long
 def test_no_step_holds_memory_that_grows_with_the_pool(layout, kv_axis):
     def step(cache, q, batch, pairs):
         def layer(cache, index):

@@ -87,6 +87,7 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
+@pytest.mark.long
 def test_sampling_from_a_file_of_prompts_one_of_which_can_never_fit(folder, capsys):
     prompts = [{"prompt": text, "id": 1} for text in ("word " * 40, "one", "one")]
     (folder / "prompts.jsonl").write_text("\r\n".join(map(json.dumps, prompts)), "utf-8-sig")
@@ -101,6 +102,7 @@ def test_sampling_from_a_file_of_prompts_one_of_which_can_never_fit(folder, caps
     assert "prompt 1 is refused: it needs 3 pages" in err and "not used: id" in err and "6 new tokens" in err
 
 
+@pytest.mark.long
 def test_prompts_come_from_every_place_and_a_refused_one_stops_no_other(folder, capsys):
     (folder / "a").write_text("three\n" + "word " * 600)
     (folder / "b").write_text("four")

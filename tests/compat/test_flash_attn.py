@@ -44,6 +44,7 @@ def test_paged_fp8_with_a_descale_for_each_request_and_head():
 
 
 @pytest.mark.parametrize("paged", [True, False])
+@pytest.mark.long
 def test_with_kvcache_appends_first_and_returns_the_caches(paged):
     case = Case([(2, 9), (2, 6)], dtype=F32, **SIZES | ({} if paged else {"page": 12}))
     new = [np.stack([request[i][-2:] for request in case.requests]) for i in (1, 2)]

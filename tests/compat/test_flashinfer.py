@@ -99,6 +99,7 @@ def test_a_graph_wrapper_passed_to_jit_is_replanned_without_compiling(compilatio
     assert not compilations
 
 
+@pytest.mark.long
 def test_the_wrappers_options_and_an_fp8_cache():
     case = Case([(5, 9), (1, 8)], kv_dtype=E4M3, k_scale=0.25, v_scale=0.5, **SIZES)
     wrapper = ours.BatchPrefillWithPagedKVCacheWrapper(None)
@@ -117,6 +118,7 @@ def test_the_wrappers_options_and_an_fp8_cache():
         wrapper.plan(*plan, **types)
 
 
+@pytest.mark.long
 def test_trtllm_calls():
     case = Case([(2, 9), (2, 6)], layout="HND", **SIZES)
     data, lengths = case.cache().data, np.array([9, 6])

@@ -24,6 +24,7 @@ def expected(q=Q, k=K, v=V, **options):
     return np.concatenate([reference.attention(q[rows], k[rows], v[rows], **options)[0] for rows in ROWS])
 
 
+@pytest.mark.long
 def test_chunks_a_profile_run_and_an_unsaved_step_equal_a_whole_prefill():
     options = {"sliding_window": 4, "soft_cap": 3.0, "scale": 0.4, "alibi_slopes": np.ones(4) / 8, "sinks": np.ones(4)}
     layer, want = Attention(**options), expected(**options)
@@ -54,6 +55,7 @@ def test_an_fp8_layers_profile_run_needs_no_cache():
     assert_close(call(Attention(q_scale=0.5), None, WHOLE, Q, K, V)[1], expected(rounded), 1e-5)
 
 
+@pytest.mark.long
 def test_the_engines_paddings_and_a_shortened_table_change_no_real_row():
     layer = Attention(sliding_window=2)
     cache, _ = call(layer, new_cache(), WHOLE, Q, K, V)
@@ -85,6 +87,7 @@ def test_a_windowed_encoder_only_layer_looks_left():
 
 
 @pytest.mark.parametrize("pages", [8, 0], ids=["paged", "profile run"])
+@pytest.mark.long
 def test_fp8_with_scales_and_descales(pages):
     descales = 2.0 ** np.random.default_rng(0).integers(-2, 3, (3, 2, 2))
     stored = []
@@ -132,6 +135,7 @@ def test_refusals(layer, step, arguments, message):
 
 
 @torch.no_grad()
+@pytest.mark.long
 def test_whispers_encoder_and_cross_attention_through_prefill_and_decode():
     whisper = transformers.WhisperModel.from_pretrained("openai/whisper-tiny", attn_implementation="eager")
     encoder, cross = whisper.encoder.layers[1].self_attn, whisper.decoder.layers[1].encoder_attn

@@ -73,6 +73,7 @@ def spread(x, rows):
         pytest.param("mosaic-interpret", "all three", marks=pytest.mark.mosaic),
     ],
 )
+@pytest.mark.long
 def test_writing_and_attending(kernels, scheme):
     fp8, kind = scheme == "all three", AxisType.Explicit if scheme in ("all three", "heads") else AxisType.Auto
     case = Case(LENGTHS, dim=least_dim(kernels, 16), kv_dtype=E4M3 if fp8 else BF16)
@@ -134,6 +135,7 @@ def test_one_devices_bad_offset_stays_on_that_device(bad):
     np.testing.assert_allclose(out, [0, 8, 16, 48, 64, 72, 80, 112], rtol=1e-6)
 
 
+@pytest.mark.long
 def test_under_an_explicit_mesh_with_every_argument_divided():
     sharding, case = make_sharding("requests", kind=AxisType.Explicit), Case([(1, 1)] * 8, dim=16)
     host, (k, v) = ja.KVCache.zeros(1, 16, 2, 16), (np.concatenate([x[i] for x in case.requests]) for i in (1, 2))
@@ -165,6 +167,7 @@ def test_wrapping_a_caches_own_data_and_replicating_one():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.long
 def test_a_hosts_batch_and_tree_bring_no_collective(kind):
     sharding = make_sharding("requests", kind=kind)
     q = jax.device_put(np.zeros((16, 2, 16), BF16), NamedSharding(sharding.mesh, P("a")))
@@ -177,6 +180,7 @@ def test_a_hosts_batch_and_tree_bring_no_collective(kind):
 
 
 @pytest.mark.parametrize("scheme", ["heads", "all three"])
+@pytest.mark.long
 def test_reading_copying_swapping_and_keeping_a_path_are_as_on_one_device(scheme):
     slots, new = np.array([0, 5, 6, 7, 18, 20, 30, 31]), np.random.default_rng(0).standard_normal((8, 2, 16), "f4")
     results = []

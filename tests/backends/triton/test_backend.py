@@ -11,6 +11,7 @@ from tests.cases import BF16, E4M3, F32, Case
 @pytest.mark.parametrize(
     ("gpu", "kv_dtype"), [(Gpu(80, 4), E4M3), (Gpu(89, 4), BF16), (Gpu(90, 132), BF16)], ids=["sm_80", "sm_89", "sm_90"]
 )
+@pytest.mark.long
 def test_other_gpus(monkeypatch, gpu, kv_dtype):
     monkeypatch.setattr("jaxattn.backends.interpret.backends.GPU", gpu)
     case = Case([(1, 5000), (40, 1500), (2, 30)], heads=4, kv_heads=1, kv_dtype=kv_dtype, tokens=50)
