@@ -80,7 +80,7 @@ def _viewable(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, or a copy with the same values if JAX cannot view it."""
     jax_device(tensor.device)
     if tensor.dtype == torch.int64 and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
-        tensor = values.int32(name, tensor)
+        tensor = values.int32(name, tensor).contiguous()
     if tensor.layout == torch.strided and (_has_gaps(tensor) or tensor.data_ptr() % _ALIGNMENT[tensor.device.type]):
         tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
     return tensor

@@ -51,8 +51,8 @@ def test_any_mapping_is_taken_at_any_depth(mapping):
 
 @pytest.mark.parametrize(
     "tensor",
-    [torch.arange(24.0)[8:], torch.arange(24.0)[::2], torch.arange(3)],
-    ids=["misaligned, as in a mapped checkpoint", "gaps", "int64"],
+    [torch.arange(24.0)[8:], torch.arange(24.0)[::2], torch.arange(3), torch.arange(6).view(2, 3).T],
+    ids=["misaligned, as in a mapped checkpoint", "gaps", "int64", "transposed int64"],
 )
 def test_only_a_nest_is_copied_unasked(tensor):
     np.testing.assert_array_equal(bridge.to_jax({"w": tensor})["w"], tensor)
