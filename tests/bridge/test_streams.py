@@ -153,11 +153,11 @@ def test_torch_does_not_reuse_memory_that_a_step_has_yet_to_read(stream):
 def test_a_copy_follows_torch_and_outlives_its_source(stream, dtype, view):
     with torch.cuda.stream(stream):
         for value in ROUNDS:
+            expected = view(torch.arange(1024).expand(512, 1024) * int(value)).numpy()
             source = torch.zeros(512, 1024, dtype=dtype, device="cuda")
             keep_torch_busy()
             source += torch.arange(1024, device="cuda") * int(value)
             copy = bridge.to_jax(view(source), may_copy=True)
-            expected = view(source).cpu().numpy()
             del source
             others = [torch.full((512, 512), -1.0, device="cuda") for _ in range(8)]
             np.testing.assert_array_equal(copy, expected)
