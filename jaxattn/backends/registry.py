@@ -10,7 +10,7 @@ from typing import Literal
 from jaxattn.backends.protocol import Backend
 from jaxattn.backends.target import Target
 
-type BackendName = Literal["auto", "mosaic", "triton", "xla", "mosaic-interpret", "triton-interpret"]
+type BackendName = Literal["auto", "mosaic", "triton", "cpu", "xla", "mosaic-interpret", "triton-interpret"]
 """What the `backend` argument takes. Use it to annotate a name that comes from your own settings."""
 
 # Device names on which these Mosaic kernels have passed `benchmarks.gpu_check`.
@@ -75,6 +75,12 @@ def _needs_cpu(target: Target, *, on_gpu: str) -> str | None:
     return _needs_triton()
 
 
+def _needs_compiler(target: Target) -> str | None:
+    if target.platform != "cpu":
+        return f'it runs on a CPU, and the target is {target.name}; use "auto"'
+    return pkgutil.resolve_name("jaxattn.backends.cpu.build:failure")()
+
+
 _ROWS = (  # "auto" prefers the earlier ones
     Registration(
         name="mosaic",
@@ -96,6 +102,14 @@ _ROWS = (  # "auto" prefers the earlier ones
         decline_target=_needs_ampere,
         automatic=True,
         interpreter="triton-interpret",
+    ),
+    Registration(
+        name="cpu",
+        title="the native CPU kernel",
+        source="jaxattn.backends.cpu.backend:CpuBackend",
+        platform="cpu",
+        decline_target=_needs_compiler,
+        automatic=False,
     ),
     Registration(
         name="xla", title="XLA", source="jaxattn.backends.xla.backend:XlaBackend", platform=None, automatic=True

@@ -4,13 +4,13 @@ import functools
 import hashlib
 import importlib.metadata
 import json
-import os
 import re
 import tempfile
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxattn.backends.folder import cache_folder
 from jaxattn.backends.target import Target
 
 PASSED, WRONG = "passed", "wrong"  # any other verdict says why the check did not finish
@@ -28,7 +28,7 @@ def device_key(target: Target) -> str:
 
 
 def folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jaxattn")
+    return cache_folder()
 
 
 def path_for(device: str) -> Path:

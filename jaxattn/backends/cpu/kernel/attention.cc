@@ -1,0 +1,164 @@
+// The function that XLA calls: it reads the arguments, and shares the tasks among XLA's own threads.
+#include <condition_variable>
+#include <mutex>
+#include <new>
+
+#include "narrow.h"
+#include "wide.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxattn {
+namespace {
+
+namespace ffi = xla::ffi;
+
+constexpr int64_t kScoresPerThread = 8192;  // with less to do, a thread takes longer to wake than it saves
+
+// The caller works too, and then waits only for tasks that have begun. So a busy pool delays nothing, and cannot
+// deadlock. A helper that starts after the call has ended finds no task, and touches nothing but this object.
+class Queue {
+ public:
+  Queue(const Call& call, std::vector<Task> tasks) : call_(call), tasks_(std::move(tasks)) {}
+
+  void work() {
+    for (size_t i = next_++; i < tasks_.size(); i = next_++) {
+      bool succeeded = run(tasks_[i]);
+      std::lock_guard lock(mutex_);
+      out_of_memory_ |= !succeeded;
+      if (++num_ended_ == tasks_.size()) all_ended_.notify_one();
+    }
+  }
+
+  void wait() {
+    std::unique_lock lock(mutex_);
+    all_ended_.wait(lock, [&] { return num_ended_ == tasks_.size(); });
+    if (out_of_memory_) throw std::bad_alloc();
+  }
+
+ private:
+  bool run(const Task& task) {
+    try {
+      (task.tile->narrow ? narrow::attend : wide::attend)(call_, *task.tile, task.split);
+      task.tile->end_split();
+      return true;
+    } catch (const std::bad_alloc&) {
+      return false;
+    }
+  }
+
+  const Call& call_;
+  const std::vector<Task> tasks_;
+  std::atomic<size_t> next_ = 0;
+  std::mutex mutex_;
+  std::condition_variable all_ended_;
+  size_t num_ended_ = 0;
+  bool out_of_memory_ = false;
+};
+
+void run(const Call& call, ffi::ThreadPool& pool) {
+  // The requests' rows are adjacent, so padding can only come before them and after them.
+  const Request& last = call.requests[call.num_requests - 1];
+  call.finish_padding({0, call.requests[0].first_token});
+  call.finish_padding({last.first_token + last.num_tokens, call.num_tokens});
+
+  std::deque<Tile> tiles = make_tiles(call);
+  std::vector<Task> tasks = make_tasks(tiles);
+  int64_t scores = 0;
+  for (const Task& task : tasks) scores += task.scores;
+  int64_t threads = std::min({pool.num_threads(), static_cast<int64_t>(tasks.size()), scores / kScoresPerThread});
+
+  auto queue = std::make_shared<Queue>(call, std::move(tasks));
+  for (int64_t i = 1; i < threads; ++i) pool.Schedule([queue] { queue->work(); });
+  queue->work();
+  queue->wait();
+}
+
+using Buffer = ffi::AnyBuffer;
+using Integers = ffi::Span<const int64_t>;
+
+// An option that is off comes as an empty array.
+template <typename T>
+const T* data_of(const Buffer& buffer) {
+  return buffer.element_count() ? static_cast<const T*>(buffer.untyped_data()) : nullptr;
+}
+
+// `geometry` is a `Half` of core/pool.py from its offset on, which counts elements.
+Half half_of(const Buffer& array, Integers geometry, int64_t layer, Format format) {
+  int64_t size = bytes_of(format);
+  const char* start = data_of<char>(array) + (geometry[0] + layer * geometry[1]) * size;
+  return {start, geometry[2] * size, geometry[3] * size, geometry[4] * size, static_cast<int>(geometry[5])};
+}
+
+ffi::Error attend(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer layer, Buffer table, Buffer requests,
+                  Buffer tree, Buffer scales, Buffer v_scale, Buffer slopes, Buffer sinks, ffi::Result<Buffer> out,
+                  ffi::Result<Buffer> lse, Integers formats, Integers k_geometry, Integers v_geometry,
+                  int64_t num_layers, int64_t num_pages, int64_t page_size, Integers window, float soft_cap) {
+  Call call;
+  call.q = data_of<char>(q);
+  call.out = static_cast<char*>(out->untyped_data());
+  call.lse = static_cast<float*>(lse->untyped_data());
+  call.q_format = static_cast<Format>(formats[0]);
+  call.kv_format = static_cast<Format>(formats[1]);
+  call.out_format = static_cast<Format>(formats[2]);
+  call.num_tokens = q.dimensions()[0];
+  call.num_requests = requests.dimensions()[0];
+  call.heads = q.dimensions()[1];
+  call.kv_heads = scales.dimensions()[1];
+  call.group = call.heads / call.kv_heads;
+
+  int64_t layer_index = *data_of<int32_t>(layer);
+  bool layer_exists = layer_index >= 0 && layer_index < num_layers;
+  call.k = half_of(k, k_geometry, layer_exists ? layer_index : 0, call.kv_format);
+  call.v = half_of(v, v_geometry, layer_exists ? layer_index : 0, call.kv_format);
+  call.num_pages = layer_exists ? num_pages : 0;
+  call.page_size = page_size;
+  call.table = data_of<int32_t>(table);
+  call.table_width = table.dimensions().size() == 2 ? table.dimensions()[1] : 0;
+  call.requests = data_of<Request>(requests);
+
+  call.left = window[0];
+  call.right = window[1];
+  call.tree = data_of<TreeRow>(tree);
+  call.scales = data_of<float>(scales);
+  call.slopes = data_of<float>(slopes);
+  call.sinks = data_of<float>(sinks);
+  call.v_scale = *data_of<float>(v_scale);
+  call.soft_cap = soft_cap;
+
+  try {
+    run(call, pool);
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxattn's attention ran out of memory");
+  }
+  return ffi::Error::Success();
+}
+
+}  // namespace
+}  // namespace jaxattn
+
+extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* jaxattn_attention(XLA_FFI_CallFrame*);
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxattn_attention, jaxattn::attend,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Arg<jaxattn::Buffer>()  // q
+                                  .Arg<jaxattn::Buffer>()  // k
+                                  .Arg<jaxattn::Buffer>()  // v
+                                  .Arg<jaxattn::Buffer>()  // layer
+                                  .Arg<jaxattn::Buffer>()  // table
+                                  .Arg<jaxattn::Buffer>()  // requests
+                                  .Arg<jaxattn::Buffer>()  // tree
+                                  .Arg<jaxattn::Buffer>()  // scales
+                                  .Arg<jaxattn::Buffer>()  // v_scale
+                                  .Arg<jaxattn::Buffer>()  // slopes
+                                  .Arg<jaxattn::Buffer>()  // sinks
+                                  .Ret<jaxattn::Buffer>()  // out
+                                  .Ret<jaxattn::Buffer>()  // lse
+                                  .Attr<jaxattn::Integers>("formats")
+                                  .Attr<jaxattn::Integers>("k_geometry")
+                                  .Attr<jaxattn::Integers>("v_geometry")
+                                  .Attr<int64_t>("num_layers")
+                                  .Attr<int64_t>("num_pages")
+                                  .Attr<int64_t>("page_size")
+                                  .Attr<jaxattn::Integers>("window")
+                                  .Attr<float>("soft_cap"));
