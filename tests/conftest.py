@@ -19,7 +19,7 @@ GPU_BACKENDS = ("triton", "mosaic")
 def pytest_addoption(parser):
     parser.addoption(
         "--backends",
-        default="xla,triton-interpret,mosaic-interpret",
+        default="cpu,xla,triton-interpret,mosaic-interpret",
         help="what the `backend` fixture runs through; `gpu` stands for those that this machine's GPU can run",
     )
 

@@ -98,7 +98,7 @@ def paged_attention(
         out_dtype: The default is `q`'s dtype, or bfloat16 for fp8 queries.
         return_lse: Also return the natural logarithm of each softmax's denominator, float32 `[T, Hq]`.
         batch_invariant: Make each request's bits independent of the rest of the batch, at some cost in speed.
-        backend: `"auto"`, `"mosaic"`, `"triton"`, `"xla"`, `"mosaic-interpret"` or `"triton-interpret"`.
+        backend: `"auto"`, `"mosaic"`, `"triton"`, `"cpu"`, `"xla"`, `"mosaic-interpret"` or `"triton-interpret"`.
 
     Returns:
         `out` of shape `[T, Hq, D]`, or `(out, lse)`. Padding rows and rows that see no key are 0.

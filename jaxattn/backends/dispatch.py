@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxattn.backends import platforms, selection
 from jaxattn.backends.distributed import sharded
+from jaxattn.backends.in_process import InProcessBackend
 from jaxattn.backends.portable import PortableBackend
 from jaxattn.backends.problem import Pages, Problem, Result
 from jaxattn.backends.protocol import Backend
@@ -22,7 +23,8 @@ from jaxattn.core.pool import PoolData, first_array
 def _choose(name: str, pages: Pages, problem: Problem | None = None) -> Choice:
     target = current_target(pages.sharding.mesh if pages.sharding else first_array(pages.data))
     on_one_device = None if problem is None else dataclasses.replace(problem, pages=sharded.local_pages(pages))
-    choice = selection.choose(name, target, on_one_device)
+    divided = not pages.sharding and placement.is_on_several_devices(first_array(pages.data))
+    choice = selection.choose(name, target, on_one_device, divided=divided)
     undeclared = not pages.sharding and (problem is None or problem.block_table is not None)
     if undeclared and choice.row.platform is not None and placement.may_be_divided(first_array(pages.data)):
         raise ValueError(
@@ -35,7 +37,11 @@ def _choose(name: str, pages: Pages, problem: Problem | None = None) -> Choice:
 def _load(choice: Choice, pages: Pages) -> Backend:
     """A sharded cache's mesh says where it is. Any other may turn out to be on the host."""
     backend = selection.load(choice.require(), choice.target)
-    if choice.row.platform is None or choice.named_by or pages.sharding:
+    if choice.row.platform is None or choice.named_by:
+        return backend
+    if choice.row.in_process:
+        return InProcessBackend(backend, PORTABLE.create(choice.target))
+    if pages.sharding:
         return backend
     return PortableBackend(choice.row.platform, backend, PORTABLE.create(choice.target))
 

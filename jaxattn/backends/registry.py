@@ -27,6 +27,8 @@ class Registration:
         platform: What its programs can be compiled for. None is plain JAX, which XLA can place and divide by itself.
         decline_target: Why it cannot run on a target, with the remedy, or None if it can.
         automatic: Whether "auto" may choose it.
+        in_process: Whether its kernel exists only in this process. "auto" then keeps to plain JAX wherever the kernel
+            would take something away: in an exported function, and for arrays that XLA divides among devices.
         fallback: The backend to suggest for a call that this one declines.
         interpreter: The backend that runs its kernels on a CPU.
         passed_on: If it is not None, "auto" takes the backend only on these devices, or after `jaxattn tune` checks it.
@@ -39,6 +41,7 @@ class Registration:
     platform: Literal["cuda", "cpu"] | None
     decline_target: Callable[[Target], str | None] = lambda target: None
     automatic: bool = False
+    in_process: bool = False
     fallback: BackendName | None = None
     interpreter: BackendName | None = None
     passed_on: frozenset[str] | None = None
@@ -109,7 +112,8 @@ _ROWS = (  # "auto" prefers the earlier ones
         source="jaxattn.backends.cpu.backend:CpuBackend",
         platform="cpu",
         decline_target=_needs_compiler,
-        automatic=False,
+        automatic=True,
+        in_process=True,
     ),
     Registration(
         name="xla", title="XLA", source="jaxattn.backends.xla.backend:XlaBackend", platform=None, automatic=True

@@ -51,6 +51,7 @@ class Choice:
     problem: Problem | None
     row: Registration
     named_by: str | None  # what asked for it, unless the choice was automatic
+    divided: bool = False  # whether XLA may divide the keys among devices, with no sharding to say how
 
     @property
     def name(self) -> BackendName:
@@ -96,17 +97,20 @@ class Choice:
             return reason
         if self.named_by or not row.automatic:
             return "it was not asked for"
+        if row.in_process and self.divided:
+            return "the keys are on several devices; give sharding to KVCache.zeros or wrap, or use `jax.shard_map`"
         return _distrust(row, self.target) or "it comes later in the order of preference"
 
 
-def choose(backend: str, target: Target, problem: Problem | None = None) -> Choice:
+def choose(backend: str, target: Target, problem: Problem | None = None, *, divided: bool = False) -> Choice:
     """Without a `problem`, as for a write, only the target counts."""
     named_by = "backend"
     if backend == "auto":
         backend, named_by = os.environ.get("JAXATTN_BACKEND") or "auto", "JAXATTN_BACKEND"
     if backend == "auto":
-        able = (row for row in BACKENDS.values() if row.automatic and not refusal(row.name, target, problem))
-        return Choice(target, problem, next(row for row in able if not _distrust(row, target)), None)
+        rows = (row for row in BACKENDS.values() if row.automatic and not (row.in_process and divided))
+        able = (row for row in rows if not refusal(row.name, target, problem))
+        return Choice(target, problem, next(row for row in able if not _distrust(row, target)), None, divided)
     if not isinstance(backend, str) or backend not in BACKENDS:
         raise ValueError(f"{named_by} must be 'auto' or one of {', '.join(map(repr, BACKENDS))}; got {backend!r}")
     return Choice(target, problem, BACKENDS[backend], named_by)

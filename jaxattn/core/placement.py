@@ -29,6 +29,13 @@ def may_be_divided(x: Any) -> bool:
     return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
+def is_on_several_devices(x: Any) -> bool:
+    """Like `may_be_divided`, but also outside `jax.jit`."""
+    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+        return len(x.devices()) > 1
+    return may_be_divided(x)
+
+
 def replicated[T](tree: T) -> T:
     """For code that indexes with or into small arrays, which JAX refuses while they are divided over explicit axes."""
 
