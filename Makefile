@@ -24,7 +24,7 @@ export UV_SYSTEM_CERTS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
 
-.PHONY: setup demo test test-long test-model test-mosaic test-gpu-code test-gpu lint docs test-floor test-install dry-run bench peer clean
+.PHONY: setup demo test test-long test-model test-mosaic test-gpu-code test-gpu lint docs test-floor test-install dry-run bench bench-peer peer clean
 
 setup: $(VENV)/.flashinfer
 
@@ -74,6 +74,10 @@ test-install: $(UV)
 bench: $(VENV)/.all
 	$(VENV)/bin/python -m benchmarks.cpu
 
+# The same, with OpenVINO as the native peer. Once it is installed, `make bench` uses it too.
+bench-peer: $(VENV)/.openvino
+	$(VENV)/bin/python -m benchmarks.cpu
+
 peer: $(VENV)/.flashinfer
 	$(VENV)/bin/python -m benchmarks.peer
 
@@ -96,6 +100,10 @@ $(VENV)/.all: pyproject.toml requirements/current.txt | $(UV)
 # FlashInfer's full list of dependencies is several GB, and its attention needs few of them.
 $(VENV)/.flashinfer: $(VENV)/.all requirements/flashinfer.txt
 	$(UV) pip install -q -p $(VENV) --no-deps -r requirements/flashinfer.txt
+	touch $@
+
+$(VENV)/.openvino: $(VENV)/.all requirements/openvino.txt
+	$(UV) pip install -q -p $(VENV) --no-deps -r requirements/openvino.txt
 	touch $@
 
 $(FLOOR)/.all: pyproject.toml requirements/floor.txt requirements/flashinfer-floor.txt | $(UV)

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 from benchmarks.gpu_run import read
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 type SpeedUps = dict[str, dict[str, float]]  # the peer's time over ours, by backend and then by workload
 
 _STAGE = "flashinfer_timings"
-_MEAN = "geometric mean"
+MEAN = "geometric mean"
 _COLOURS = ("#0072b2", "#e69f00", "#009e73")  # distinct to the colour-blind
 
 
@@ -63,7 +64,7 @@ def speed_ups(timings: Sequence[Mapping[str, Any]]) -> SpeedUps:
     workloads = {timing["workload"] for timing in timings}
     for ratios in found.values():
         if ratios.keys() == workloads:
-            ratios[_MEAN] = statistics.geometric_mean(ratios.values())
+            ratios[MEAN] = statistics.geometric_mean(ratios.values())
     return found
 
 
@@ -73,9 +74,18 @@ def draw(timings: Sequence[Mapping[str, Any]]) -> "Figure":
 
     device, peer = _setting(timings[-1])
     by_backend = speed_ups(timings)
-    rows = [*dict.fromkeys(timing["workload"] for timing in timings), _MEAN]
+    rows = [*dict.fromkeys(timing["workload"] for timing in timings), MEAN]
     figure = Figure(figsize=(8, 1.6 + 0.25 * len(rows) * len(by_backend)), layout="constrained")
     axes = figure.subplots()
+    draw_bars(axes, by_backend, rows, peer)
+    axes.set_xlabel("The peer's time over ours (higher is better)")
+    axes.set_title("Dry run: these are not GPU timings" if timings[-1]["dry_run"] else f"Speed over {peer} on {device}")
+    figure.legend(loc="outside lower center", ncols=len(by_backend) + 1, frameon=False)
+    return figure
+
+
+def draw_bars(axes: "Axes", by_backend: SpeedUps, rows: Sequence[str], peer: str) -> None:
+    """A group of labelled bars for each row, and the peer's line at 1."""
     axes.set_prop_cycle(color=_COLOURS)
     height = 0.8 / len(by_backend)
     for index, (backend, ratios) in enumerate(by_backend.items()):
@@ -87,10 +97,6 @@ def draw(timings: Sequence[Mapping[str, Any]]) -> "Figure":
     axes.set_yticks(range(len(rows)), rows)
     axes.invert_yaxis()
     axes.margins(x=0.12)  # room for the labels
-    axes.set_xlabel("The peer's time over ours (higher is better)")
-    axes.set_title("Dry run: these are not GPU timings" if timings[-1]["dry_run"] else f"Speed over {peer} on {device}")
-    figure.legend(loc="outside lower center", ncols=len(by_backend) + 1, frameon=False)
-    return figure
 
 
 if __name__ == "__main__":

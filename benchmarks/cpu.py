@@ -1,64 +1,54 @@
-"""The XLA backend on this CPU, beside Torch's gather plus SDPA and the memory-bandwidth floor; cascade; and the bridge.
+"""Attention on this CPU, beside Torch's gather plus SDPA, OpenVINO and the machine's limits; cascade; and the bridge.
 
-Run `python -m benchmarks.cpu`. It exits with status 1 if a target is missed.
+Run `python -m benchmarks.cpu`. It exits with status 1 if a target is missed. `make bench-peer` adds OpenVINO.
 """
 
 import argparse
 import dataclasses
 import functools
 import os
-import statistics
+import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import jax
 import torch
 
 import jaxattn as ja
-from benchmarks.torch_baseline import check_agreement, gather_and_sdpa
+from benchmarks import cpu_chart, openvino_baseline
+from benchmarks.cpu_rivals import measure, ours
+from benchmarks.cpu_targets import IN_THE_MEAN, Times, Verdict, verdicts
+from benchmarks.cpu_timing import FEWEST_ROUNDS, MOST_ROUNDS, cold_medians
+from benchmarks.torch_baseline import check_agreement
 from benchmarks.workloads import CASCADE, CPU_WORKLOADS, with_large_pool, with_wide_table
 from jaxattn import bridge
-from jaxattn.offline.workloads import Workload
 from jaxattn.tuning.timing import interleaved
 
-# Without these, Torch pays for page faults on each gathered copy, and its idle threads spin while JAX runs.
-# They are read when a process starts.
+# Without the first two, Torch pays for page faults on each gathered copy. They are read when a process starts.
 ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(2**32),
     "MALLOC_TRIM_THRESHOLD_": str(2**32),
-    "OMP_WAIT_POLICY": "passive",
     "JAX_PLATFORMS": "cpu",
 }
-SPEEDUP_TARGETS = {"bfloat16": 2.0, "float32": 1.3}
+DTYPES = ("bfloat16", "float32")
+PARTS = ("kernels", "scaling", "cascade", "bridge")
 
 
-def ours(workload: Workload, *arguments: object) -> Callable[[], jax.Array]:
-    attend = jax.jit(functools.partial(ja.paged_attention, backend="xla", **workload.options))
-    return lambda: attend(*arguments).block_until_ready()
+def compare(names: Sequence[str], dtype: str, rounds: int | None) -> list[Times]:
+    columns = ("jaxattn", "xla", "Torch", "OpenVINO", "read", "matrix")
+    print(f"\n{dtype + ', ms':14}" + "".join(f"{column:>10}" for column in columns))
+    rows = []
+    for name in names:
+        row, notes = measure(name, dtype, rounds)
+        times = (row.default, row.xla, row.torch, row.peer, row.read, row.matrix)
+        cells = "".join(f"{'-':>10}" if seconds is None else f"{seconds * 1e3:10.2f}" for seconds in times)
+        print(f"{name:14}{cells}  {'; '.join(notes)}".rstrip(), flush=True)
+        rows.append(row)
+    return rows
 
 
-def compare(dtype: str, rounds: int) -> bool:
-    print(f"\n{dtype:10}{'jaxattn ms':>12}{'Torch ms':>10}{'floor ms':>10}{'speed-up':>10}")
-    stream = torch.ones(2**27)  # far larger than a CPU's caches
-    speedups = []
-    for name, workload in CPU_WORKLOADS.items():
-        workload = dataclasses.replace(workload, dtype=dtype)
-        arguments = workload.arguments()
-        call, baseline = ours(workload, *arguments), gather_and_sdpa(workload, *arguments)
-        check_agreement(call(), baseline())
-        # Reading the stream before each rival measures the bandwidth, and leaves both with cold caches.
-        seconds = interleaved({"stream": stream.sum, "ours": call, "again": stream.sum, "torch": baseline}, rounds)
-        floor = (workload.kv_bytes + 2 * arguments[0].nbytes) / stream.nbytes * seconds["stream"]
-        speedups.append(seconds["torch"] / seconds["ours"])
-        print(
-            f"{name:10}{seconds['ours'] * 1e3:12.1f}{seconds['torch'] * 1e3:10.1f}{floor * 1e3:10.1f}"
-            f"{speedups[-1]:10.2f}"
-        )
-    mean, target = statistics.geometric_mean(speedups), SPEEDUP_TARGETS[dtype]
-    return verdict("geometric mean", mean, f"at least {target}", mean >= target)
-
-
-def scaling(rounds: int) -> bool:
+def scaling(rounds: int | None) -> bool:
     print("\ncost of ten times the ..., in bfloat16 decode")
     base = CPU_WORKLOADS["decode"]
     longer = dataclasses.replace(base, groups=tuple((n, lq, 10 * lk) for n, lq, lk in base.groups))
@@ -68,40 +58,43 @@ def scaling(rounds: int) -> bool:
         "pool": ours(base, *with_large_pool(base, times=10)),
         "table width": ours(base, *with_wide_table(base, max_pages=10 * int(base.page_counts.max()))),
     }
-    seconds = interleaved(calls, rounds)
-    ratios = {name: value / seconds["base"] for name, value in seconds.items()}
+    for call in calls.values():
+        call()
+    seconds = cold_medians(calls, rounds)
     limits = {"tokens": 12.0, "pool": 1.2, "table width": 1.2}
-    return all([verdict(name, ratios[name], f"at most {top}", ratios[name] <= top) for name, top in limits.items()])
+    return report(*(Verdict(name, seconds[name] / seconds["base"], at_most=top) for name, top in limits.items()))
 
 
 def cascade(rounds: int) -> bool:
-    print("\n32 requests on a prefix of 8192 tokens, with 128 of their own, in bfloat16")
+    print("\n32 requests on a prefix of 8192 tokens, with 128 of their own, in bfloat16 on the xla backend")
     arguments, attend = CASCADE.arguments(), jax.jit(functools.partial(CASCADE.attend, backend="xla"))
-    calls = {"plain": ours(CASCADE, *arguments), "cascade": lambda: attend(*arguments).block_until_ready()}
+    plain = ours(CASCADE, *arguments, backend="xla")
+    calls = {"plain": plain, "cascade": lambda: attend(*arguments).block_until_ready()}
     check_agreement(calls["cascade"](), bridge.to_torch(calls["plain"]()))
     seconds = interleaved(calls, rounds)
     print(f"{seconds['plain'] * 1e3:.1f} ms plain, {seconds['cascade'] * 1e3:.1f} ms by cascade")
     speedup = seconds["plain"] / seconds["cascade"]
-    return verdict("cascade's speed-up", speedup, "at least 3", speedup >= 3)
+    return report(Verdict("cascade's speed-up", speedup, at_least=3))
 
 
 def bridging(rounds: int) -> bool:
-    print("\nthe bridge, in bfloat16")
+    print("\nthe bridge, in bfloat16 on the xla backend")
     workload = CPU_WORKLOADS["decode"]
     q, cache, batch = workload.arguments()
     tensors = [bridge.to_torch(x) for x in jax.tree.leaves((q, cache.data, batch))]
-    calls = {"jax": ours(workload, q, cache, batch), "torch": lambda: bridge.paged_attention(*tensors, backend="xla")}
+    calls = {
+        "jax": ours(workload, q, cache, batch, backend="xla"),
+        "torch": lambda: bridge.paged_attention(*tensors, backend="xla"),
+    }
     check_agreement(calls["jax"](), calls["torch"]())
     seconds = interleaved(calls, 20 * rounds)  # the difference is small, and the calls are short
     seconds |= interleaved({"1 MiB": hand_over(2**20), "1 GiB": hand_over(2**30)}, 20 * rounds)
     print(f"decode: {seconds['jax'] * 1e3:.2f} ms from JAX, {seconds['torch'] * 1e3:.2f} ms through the Torch operator")
     print(f"hand-over: {seconds['1 MiB'] * 1e6:.0f} us for 1 MiB, {seconds['1 GiB'] * 1e6:.0f} us for 1 GiB")
     operator, size = seconds["torch"] / seconds["jax"], seconds["1 GiB"] / seconds["1 MiB"]
-    return all(
-        [
-            verdict("Torch operator over JAX", operator, "at most 1.10", operator <= 1.10),
-            verdict("hand-over, 1 GiB over 1 MiB", size, "within 1.5 times", 1 / 1.5 <= size <= 1.5),
-        ]
+    return report(
+        Verdict("Torch operator over JAX", operator, at_most=1.10),
+        Verdict("hand-over, 1 GiB over 1 MiB", size, at_least=1 / 1.5, at_most=1.5),
     )
 
 
@@ -124,26 +117,81 @@ def hand_over(size: int) -> Callable[[], object]:
     return call
 
 
-def verdict(name: str, value: float, target: str, met: bool) -> bool:
-    print(f"{name:42}{value:10.2f}  (target: {target}; {'met' if met else 'MISSED'})")
-    return met
+def report(*found: Verdict) -> bool:
+    """Whether no target was missed."""
+    print(*found, sep="\n", flush=True)
+    return not any(verdict.missed for verdict in found)
+
+
+def machine() -> str:
+    """A virtual machine often hides its CPU's model, so this also names the family and the vector instructions."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    family = f"family {fields['cpu family']}, " if "cpu family" in fields else ""
+    return f"{torch.get_num_threads()} cores of {name} ({family}{torch.backends.cpu.get_cpu_capability()})"
+
+
+def versions() -> str:
+    found = {"JAX": jax.__version__, "Torch": torch.__version__.split("+")[0], "OpenVINO": openvino_baseline.version()}
+    return ", ".join(f"{name} {version}" for name, version in found.items() if version)
+
+
+def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        help=f"timed calls of each rival; the median counts; default: {MOST_ROUNDS}, down to {FEWEST_ROUNDS} if slow",
+    )
+    parser.add_argument("--only", choices=PARTS, help="the default is all; kernels includes scaling")
+    parser.add_argument("--workloads", nargs="+", choices=CPU_WORKLOADS, help="time only these kernels")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, help="time only the kernels, in these dtypes")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the kernels' speeds as SVG, PNG or PDF")
+    args = parser.parse_args(argv)
+
+    narrowed = args.workloads or args.dtypes
+    if args.rounds is not None and args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if (narrowed or args.chart) and args.only not in (None, "kernels"):
+        parser.error(f"--workloads, --dtypes and --chart are for the kernels, which --only {args.only} leaves out")
+    if args.chart and (args.chart.suffix not in (".svg", ".png", ".pdf") or not args.chart.parent.is_dir()):
+        parser.error("--chart must name an SVG, PNG or PDF file in a folder that exists")
+    if args.chart and args.workloads and not set(args.workloads) & set(IN_THE_MEAN):
+        parser.error(f"--chart needs one of these workloads: {', '.join(IN_THE_MEAN)}")
+
+    if narrowed:
+        args.parts = ("kernels",)
+    elif args.only == "kernels":
+        args.parts = ("kernels", "scaling")
+    else:
+        args.parts = (args.only,) if args.only else PARTS
+    return args
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=11, help="timed calls of each rival; the median counts")
-    parser.add_argument("--only", choices=["kernels", "cascade", "bridge"], help="the default is all three")
-    args = parser.parse_args()
+    args = parse()
     if not ENVIRONMENT.items() <= os.environ.items():
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | ENVIRONMENT)
-    print(f"jax {jax.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
+    print(f"{machine()}; {versions()}")
     met = []
-    if args.only in (None, "kernels"):
-        met += [*(compare(dtype, args.rounds) for dtype in SPEEDUP_TARGETS), scaling(args.rounds)]
-    if args.only in (None, "cascade"):
-        met.append(cascade(args.rounds))
-    if args.only in (None, "bridge"):
-        met.append(bridging(args.rounds))
+    if "kernels" in args.parts:
+        if not openvino_baseline.version():
+            print("OpenVINO is not installed, so the native peer is left out. `make bench-peer` installs it.")
+        by_dtype = {}
+        for dtype in args.dtypes or DTYPES:
+            by_dtype[dtype] = compare(args.workloads or list(CPU_WORKLOADS), dtype, args.rounds)
+            met.append(report(*verdicts(by_dtype[dtype])))
+        if args.chart:
+            cpu_chart.draw(by_dtype, machine(), versions()).savefig(args.chart)
+            print(f"\nDrew {args.chart}")
+    if "scaling" in args.parts:
+        met.append(scaling(args.rounds))
+    if "cascade" in args.parts:
+        met.append(cascade(args.rounds or MOST_ROUNDS))
+    if "bridge" in args.parts:
+        met.append(bridging(args.rounds or MOST_ROUNDS))
     return 0 if all(met) else 1
 
 

@@ -58,10 +58,10 @@ def gather_and_sdpa(workload: Workload, q: jax.Array, cache: ja.KVCache, batch: 
     return run
 
 
-def check_agreement(ours: jax.Array, theirs: torch.Tensor) -> float:
+def check_agreement(ours: jax.Array, theirs: torch.Tensor, rival: str = "Torch") -> float:
     """A time means nothing unless both sides computed the same thing. Returns the relative difference."""
     got, want = np.asarray(ours, np.float32), theirs.float().cpu().numpy()
     difference = float(np.linalg.norm(got - want) / np.linalg.norm(want))
     if not difference < (1e-5 if theirs.dtype == torch.float32 else 1e-2):
-        raise AssertionError(f"jaxattn and Torch differ by {difference:.2e}")
+        raise AssertionError(f"jaxattn and {rival} differ by {difference:.2e}")
     return difference
