@@ -10,6 +10,11 @@ namespace jaxattn {
 
 constexpr float kNoMaximum = -1e30f;  // finite, so that a row which has seen no key never computes inf - inf
 
+// A row's top may lag this far behind its largest score, which spares nearly every block the rescaling of its sums.
+constexpr float kSlack = 4;
+
+INLINE Floats raised(Floats top, Floats largest) { return largest - top > kSlack ? largest : top; }
+
 // One layer's keys, or its values. Strides count bytes.
 struct Half {
   const char* start;
@@ -17,6 +22,10 @@ struct Half {
   int width;
 
   int chunks() const { return divide_up(width, kChunk); }
+
+  const char* head(int64_t page, int64_t token, int kv_head) const {
+    return start + page * page_stride + token * token_stride + kv_head * head_stride;
+  }
 };
 
 // The lengths have been clamped already, by core/lengths.py.
@@ -36,16 +45,15 @@ struct Range {
   int64_t size() const { return end - begin; }
 };
 
+inline Range intersection(Range a, Range b) { return {std::max(a.begin, b.begin), std::min(a.end, b.end)}; }
+
 // The keys that a query token sees: a range, and in a tree also key `range.end + i` if bit i is set.
 struct Sight {
   Range range;
   uint64_t bits;
   int64_t position;
 
-  bool sees(int64_t key) const {
-    if (key < range.end) return key >= range.begin;
-    return key - range.end < 64 && (bits >> (key - range.end) & 1);
-  }
+  bool sees_in_tree(int64_t key) const { return key - range.end < 64 && (bits >> (key - range.end) & 1); }
 };
 
 // A row is one head of one new token. Those of a KV head are numbered `token * group + head within the group`.
@@ -54,7 +62,7 @@ struct Row {
   int64_t index;
 };
 
-// A softmax over some of a row's keys: the largest score, the sum of exp(score - top), and the values so weighted.
+// A softmax over some of a row's keys: its top score, the sum of exp(score - top), and the values so weighted.
 struct Sums {
   float top, total;
   const float* weighted;
@@ -82,21 +90,22 @@ struct Call {
   float v_scale, soft_cap;  // a cap of 0 is none
 
   int head_of(Row row) const { return row.kv_head * group + row.index % group; }
-  int64_t place_of(Row row) const { return (requests[row.request].first_token + row.index / group) * heads + head_of(row); }
+  int64_t token_of(Row row) const { return requests[row.request].first_token + row.index / group; }
+  int64_t place_of(Row row) const { return token_of(row) * heads + head_of(row); }
   float scale_of(int request, int kv_head) const { return scales[int64_t{request} * kv_heads + kv_head]; }
 
   void read_query(Row row, Chunk* result) const {
     read_head(q_format, q + place_of(row) * k.width * bytes_of(q_format), k.width, result);
   }
 
-  // Where head 0 of each key and of its value lies. Both are null if the page is outside the pool.
-  void locate(int request, Range keys, const char** k_rows, const char** v_rows) const {
+  // Where one head of each key and of its value lies. Both are null if the page is outside the pool.
+  void locate(int request, int kv_head, Range keys, const char** k_rows, const char** v_rows) const {
     int64_t column = keys.begin / page_size, token = keys.begin % page_size;
     for (int64_t i = 0; i < keys.size(); ++i) {
       int64_t page = table_width ? table[request * table_width + column] : table[request] + column;
       bool exists = page >= 0 && page < num_pages;
-      k_rows[i] = exists ? k.start + page * k.page_stride + token * k.token_stride : nullptr;
-      v_rows[i] = exists ? v.start + page * v.page_stride + token * v.token_stride : nullptr;
+      k_rows[i] = exists ? k.head(page, token, kv_head) : nullptr;
+      v_rows[i] = exists ? v.head(page, token, kv_head) : nullptr;
       if (++token == page_size) token = 0, ++column;
     }
   }
@@ -141,9 +150,11 @@ struct Call {
         scores[(key - keys.begin) * stride] -= slope * std::abs(key_position(row.request, key) - sight.position);
       }
     }
-    if (keys.begin >= sight.range.begin && keys.end <= sight.range.end) return;
-    for (int64_t key = keys.begin; key < keys.end; ++key) {
-      if (!sight.sees(key)) scores[(key - keys.begin) * stride] = -kInfinity;
+    for (int64_t key = keys.begin; key < std::min({keys.end, sight.range.begin, sight.range.end}); ++key) {
+      scores[(key - keys.begin) * stride] = -kInfinity;
+    }
+    for (int64_t key = std::max(keys.begin, sight.range.end); key < keys.end; ++key) {
+      if (!sight.sees_in_tree(key)) scores[(key - keys.begin) * stride] = -kInfinity;
     }
   }
 

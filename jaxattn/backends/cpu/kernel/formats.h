@@ -67,9 +67,10 @@ INLINE Floats widen_vector(const char* source) {
   } else if constexpr (F == Format::kE5m2) {
     return from_float16(load_bytes(source) * 256);
   } else {
-    // Aligned with float16's fields, a byte reads 2^8 too small, subnormals included. Its NaN needs all bits set.
-    Shorts bits = (load_bytes(source) * 128) & -0x4080;
-    return from_float16(bits | ((bits & 0x3F80) == 0x3F80)) * 256.0f;
+    // Aligned with float16's fields, a byte reads 2^8 too small, subnormals included. The top bit of the exponent then
+    // holds a copy of the sign. This clears it, but sets it for a NaN, the one value that carries into it.
+    Shorts bits = load_bytes(source) * 128;
+    return from_float16(bits ^ ((bits + 0x80) & 0x4000)) * 256.0f;
   }
 }
 
@@ -84,11 +85,6 @@ INLINE Chunk widen(const char* head, int chunk) {
     return {widen_vector<F>(source), widen_vector<F>(source + kLanes * bytes_of(F))};
   }
 }
-
-template <int Half>
-struct Interleave {
-  static constexpr int source(int i) { return Half * kLanes / 2 + i / 2 + i % 2 * kLanes; }
-};
 
 template <int Parity>
 struct Deinterleave {
@@ -119,7 +115,12 @@ INLINE void with_format(Format format, Function function) {
 }
 
 // A whole head, in its own order, with zeros up to the end of its last chunk. Nothing past the head is read.
+// A null head is all zeros.
 inline void read_head(Format format, const char* head, int width, Chunk* result) {
+  if (!head) {
+    std::fill_n(result, divide_up(width, kChunk), Chunk{});
+    return;
+  }
   with_format(format, [&](auto constant) {
     constexpr Format F = decltype(constant)::value;
     int whole = width / kChunk, left_over = width % kChunk;

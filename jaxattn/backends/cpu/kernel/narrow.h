@@ -6,47 +6,23 @@
 
 namespace jaxattn::narrow {
 
-#ifndef BLOCK
-#define BLOCK 32
-#endif
-#ifndef HINT
-#define HINT 2
-#endif
-constexpr int kBlock = BLOCK;  // keys in a step
-constexpr int kMostRows = 4;   // rows that share a pass over a block
-constexpr int kCacheLine = 64;
+constexpr int kBlock = 16;    // keys in a step
+constexpr int kMostRows = 4;  // rows that share a pass over a block
 
 typedef Floats Scores[kBlock / kLanes];
 
-// Asks for the next block's keys or values in the order of their addresses, a few at a time between the products.
-// The products go head by head, which is an order that the hardware does not foresee.
-class Prefetcher {
- public:
-  Prefetcher(const Half& half, int kv_heads, Format format)
-      : half_(half), kv_heads_(kv_heads), head_bytes_(half.width * bytes_of(format)), heads_(kBlock * kv_heads) {}
+// One head of each key in this block and in the next. Each read asks for the same bytes of the next block, which keeps
+// the memory evenly busy. The hardware would not foresee them, and prefetches in bursts stall the products.
+struct Sources {
+  const char* now[kBlock];
+  const char* ahead[kBlock];
 
-  void aim(const char* const* rows, int count) {
-    bool tokens_are_outer = half_.token_stride > half_.head_stride;
-    next_ = end_ = heads_.data();
-    for (int outer = 0; outer < (tokens_are_outer ? count : kv_heads_); ++outer) {
-      for (int inner = 0; inner < (tokens_are_outer ? kv_heads_ : count); ++inner) {
-        const char* row = rows[tokens_are_outer ? outer : inner];
-        if (row) *end_++ = row + (tokens_are_outer ? inner : outer) * half_.head_stride;
-      }
-    }
+  template <Format F>
+  INLINE Chunk read(int key, int chunk) const {
+    constexpr int kBytes = kChunk * bytes_of(F);
+    prefetch(ahead[key] + int64_t{chunk} * kBytes, kBytes);
+    return widen<F>(now[key], chunk);
   }
-
-  INLINE void advance(int count) {
-    for (; count > 0 && next_ < end_; --count, ++next_) {
-      for (int offset = 0; offset < head_bytes_; offset += kCacheLine) __builtin_prefetch(*next_ + offset, 0, HINT);
-    }
-  }
-
- private:
-  const Half& half_;
-  const int kv_heads_, head_bytes_;
-  std::vector<const char*> heads_;
-  const char **next_ = nullptr, **end_ = nullptr;
 };
 
 // One head of a block's keys or values, as addresses from which whole chunks can be read.
@@ -58,41 +34,39 @@ class Heads {
         padded_bytes_(half.chunks() * kChunk * bytes_of(format)),
         spare_(padded_bytes_ * (padded_bytes_ == head_bytes_ ? 1 : 1 + kBlock)) {}
 
-  // A missing key reads as zeros. A head that ends within a chunk is copied, since what follows it may be NaN.
-  const char* const* select(const char* const* rows, int count, int kv_head) {
+  // `rows` has head 0 of two blocks, with null for a missing key, which reads as zeros.
+  const Sources& select(const char* const* rows, int kv_head) {
     const char* zeros = spare_.data();
     int64_t offset = kv_head * half_.head_stride;
-    for (int i = 0; i < count; ++i) heads_[i] = rows[i] ? rows[i] + offset : zeros;
-    std::fill(heads_ + count, heads_ + kBlock, zeros);
-    if (padded_bytes_ != head_bytes_) {
-      for (int i = 0; i < count; ++i) {
+    for (int i = 0; i < kBlock; ++i) sources_.now[i] = rows[i] ? rows[i] + offset : zeros;
+    for (int i = 0; i < kBlock; ++i) sources_.ahead[i] = rows[kBlock + i] ? rows[kBlock + i] + offset : zeros;
+    if (padded_bytes_ != head_bytes_) {  // what follows the head may be NaN
+      for (int i = 0; i < kBlock; ++i) {
         char* copy = spare_.data() + (1 + i) * padded_bytes_;
-        std::memcpy(copy, heads_[i], head_bytes_);
-        heads_[i] = copy;
+        std::memcpy(copy, sources_.now[i], head_bytes_);
+        sources_.now[i] = copy;
       }
     }
-    return heads_;
+    return sources_;
   }
 
  private:
   const Half& half_;
   const int head_bytes_, padded_bytes_;
   std::vector<char> spare_;
-  const char* heads_[kBlock];
+  Sources sources_;
 };
 
 // scores[row][key] = scale * (q[row] . keys[key])
 template <Format F, int Rows>
-void score(const Chunk* q, const char* const* keys, int count, int chunks, float scale, Scores* scores,
-           Prefetcher& ahead) {
+void score(const Chunk* q, const Sources& keys, int count, int chunks, float scale, Scores* scores) {
   constexpr int kSums = std::max(kLanes, 8);  // enough to hide the latency of a product
   constexpr int kKeys = kSums / (Rows == 3 ? 4 : Rows);
   for (int first = 0; first < count; first += kKeys) {
-    ahead.advance(kKeys);
     Floats sums[kSums] = {};
     for (int chunk = 0; chunk < chunks; ++chunk) {
       UNROLL for (int key = 0; key < kKeys; ++key) {
-        Chunk k = widen<F>(keys[first + key], chunk);
+        Chunk k = keys.read<F>(first + key, chunk);
         UNROLL for (int row = 0; row < Rows; ++row) sums[row * kKeys + key] += k.first * q[chunk * Rows + row].first;
         UNROLL for (int row = 0; row < Rows; ++row) sums[row * kKeys + key] += k.second * q[chunk * Rows + row].second;
       }
@@ -105,16 +79,13 @@ void score(const Chunk* q, const char* const* keys, int count, int chunks, float
   }
 }
 
-// weighted[row] = decays[row] * weighted[row] + the sum of weights[row][key] * values[key]
+// weighted[row] += the sum of weights[row][key] * values[key]
 template <Format F, int Rows>
-void weigh(const Scores* weights, const char* const* values, int count, int chunks, const float* decays,
-           Chunk* weighted, Prefetcher& ahead) {
-  int share = divide_up(count, chunks);
+void weigh(const Scores* weights, const Sources& values, int count, int chunks, Chunk* weighted) {
   for (int chunk = 0; chunk < chunks; ++chunk, weighted += Rows) {
-    ahead.advance(share);
     Floats firsts[Rows] = {}, seconds[Rows] = {};
     _Pragma("GCC unroll 2") for (int key = 0; key < count; ++key) {
-      Chunk v = widen<F>(values[key], chunk);
+      Chunk v = values.read<F>(key, chunk);
       UNROLL for (int row = 0; row < Rows; ++row) {
         float weight = scalars(weights[row])[key];
         firsts[row] += weight * v.first;
@@ -122,8 +93,8 @@ void weigh(const Scores* weights, const char* const* values, int count, int chun
       }
     }
     UNROLL for (int row = 0; row < Rows; ++row) {
-      weighted[row].first = decays[row] * weighted[row].first + firsts[row];
-      weighted[row].second = decays[row] * weighted[row].second + seconds[row];
+      weighted[row].first += firsts[row];
+      weighted[row].second += seconds[row];
     }
   }
 }
@@ -161,22 +132,27 @@ class Pass {
         q_[chunk * rows + i] = in_widened_order(call.kv_format, query[chunk]);
       }
       sights_[i] = call.sight(first.request, first.index + i);
+      all_see_ = intersection(all_see_, sights_[i].range);
       tops_[i] = splat(kNoMaximum);
     }
   }
 
-  void step(Range keys, const char* const* k, const char* const* v, Prefetcher& k_ahead, Prefetcher& v_ahead) {
+  void step(Range keys, const Sources& k, const Sources& v) {
     int count = keys.size();
-    float scale = call_.scale_of(first_.request, first_.kv_head), decays[kMostRows];
+    float scale = call_.scale_of(first_.request, first_.kv_head);
     Scores scores[kMostRows] = {};
-    products_.scores(q_.data(), k, count, call_.k.chunks(), scale, scores, k_ahead);
-    for (int i = 0; i < rows_; ++i) {
+    products_.scores(q_.data(), k, count, call_.k.chunks(), scale, scores);
+    bool plain = !call_.soft_cap && !call_.slopes && intersection(keys, all_see_).size() == kBlock;
+    for (int i = 0; i < rows_ && !plain; ++i) {
       call_.apply_soft_cap(scores[i], kBlock / kLanes);
       call_.apply_positions(row(i), sights_[i], keys, scalars(scores[i]), 1);
       std::fill(scalars(scores[i]) + count, scalars(scores[i]) + kBlock, -kInfinity);
     }
-    for (int i = 0; i < rows_; ++i) decays[i] = to_weights(scores[i], tops_[i], totals_[i]);
-    products_.weights(scores, v, count, call_.v.chunks(), decays, weighted_.data(), v_ahead);
+    raise_tops(scores);
+    for (int i = 0; i < rows_; ++i) {
+      UNROLL for (Floats& x : scores[i]) totals_[i] += x = exp(x - tops_[i]);
+    }
+    products_.weights(scores, v, count, call_.v.chunks(), weighted_.data());
   }
 
   void deliver(Tile& tile, int split) const {
@@ -194,17 +170,23 @@ class Pass {
  private:
   Row row(int i) const { return {first_.request, first_.kv_head, first_.index + i}; }
 
-  // Returns the factor by which the earlier weights shrink.
-  static INLINE float to_weights(Scores& scores, Floats& top, Floats& total) {
-    Floats new_top = top;
-    UNROLL for (Floats x : scores) new_top = larger(x, new_top);
-    new_top = largest_lane(new_top);
-    Floats decay = new_top[0] == top[0] ? splat(1) : exp(top - new_top);
-    Floats sum = total * decay;
-    UNROLL for (Floats& x : scores) sum += x = exp(x - new_top);
-    top = new_top;
-    total = sum;
-    return decay[0];
+  void raise_tops(const Scores* scores) {
+    Floats rise = {};
+    for (int i = 0; i < rows_; ++i) {
+      UNROLL for (Floats x : scores[i]) rise = larger(x - tops_[i], rise);
+    }
+    if (largest_lane(rise)[0] <= kSlack) return;
+    for (int i = 0; i < rows_; ++i) {
+      Floats top = tops_[i];
+      UNROLL for (Floats x : scores[i]) top = larger(x, top);
+      top = raised(tops_[i], largest_lane(top));
+      Floats decay = exp(tops_[i] - top);
+      tops_[i] = top;
+      totals_[i] *= decay;
+      for (size_t at = i; at < weighted_.size(); at += rows_) {
+        weighted_[at] = {decay * weighted_[at].first, decay * weighted_[at].second};
+      }
+    }
   }
 
   const Call& call_;
@@ -213,6 +195,7 @@ class Pass {
   const Products products_;
   std::vector<Chunk> q_, weighted_;  // [chunk][row], in the order in which the cache's format is widened
   Sight sights_[kMostRows];
+  Range all_see_ = {0, INT64_MAX};
   Floats tops_[kMostRows], totals_[kMostRows] = {};  // a top is the same in every lane, and a total is their sum
 };
 
@@ -227,20 +210,16 @@ inline void attend(const Call& call, Tile& tile, int split) {
   }
 
   Heads k_heads(call.k, call.kv_format), v_heads(call.v, call.kv_format);
-  Prefetcher k_ahead(call.k, call.kv_heads, call.kv_format), v_ahead(call.v, call.kv_heads, call.kv_format);
-  const char *k_rows[2 * kBlock], *v_rows[2 * kBlock];
   Range keys = tile.keys_of(split);
   for (int64_t begin = keys.begin; begin < keys.end; begin += kBlock) {
     Range block = {begin, std::min(begin + kBlock, keys.end)};
-    Range with_next = {begin, std::min(begin + 2 * kBlock, keys.end)};
-    call.locate(tile.request, with_next, k_rows, v_rows);
-    k_ahead.aim(k_rows + kBlock, with_next.end - block.end);
-    v_ahead.aim(v_rows + kBlock, with_next.end - block.end);
+    const char *k_rows[2 * kBlock] = {}, *v_rows[2 * kBlock] = {};
+    call.locate(tile.request, 0, {begin, std::min(begin + 2 * kBlock, keys.end)}, k_rows, v_rows);
     Pass* pass = passes.data();
     for (int kv_head = 0; kv_head < call.kv_heads; ++kv_head) {
-      const char* const* k = k_heads.select(k_rows, block.size(), kv_head);
-      const char* const* v = v_heads.select(v_rows, block.size(), kv_head);
-      for (int i = 0; i < passes_per_head; ++i, ++pass) pass->step(block, k, v, k_ahead, v_ahead);
+      const Sources& k = k_heads.select(k_rows, kv_head);
+      const Sources& v = v_heads.select(v_rows, kv_head);
+      for (int i = 0; i < passes_per_head; ++i, ++pass) pass->step(block, k, v);
     }
   }
   for (const Pass& pass : passes) pass.deliver(tile, split);

@@ -11,8 +11,7 @@
 
 namespace jaxattn {
 
-constexpr int kMostNarrowRows = 32;
-constexpr int kWideRows = 192;
+constexpr int kWideRows = 192;  // a multiple of every panel's rows
 constexpr int kLeastSplit = 512;  // keys
 constexpr int kMostSplits = 64;
 
@@ -95,18 +94,20 @@ struct Task {
   int64_t scores;  // how many it computes, which stands for its cost
 };
 
-inline std::deque<Tile> make_tiles(const Call& call) {
+inline std::deque<Tile> make_tiles(const Call& call, int most_narrow_rows) {
   std::deque<Tile> tiles;
   for (int request = 0; request < call.num_requests; ++request) {
     int64_t rows = int64_t{call.requests[request].num_tokens} * call.group;
     if (rows == 0) continue;
-    if (rows <= kMostNarrowRows) {
+    if (rows <= most_narrow_rows) {
       tiles.emplace_back(call, request, Range{0, call.kv_heads}, Range{0, rows}, true, true);
       continue;
     }
+    // A taller tile lays out its keys for more rows, but the request must still make enough tiles to share.
+    int64_t height = kWideRows * std::clamp<int64_t>(rows * call.kv_heads / (32 * kWideRows), 1, 4);
     for (int kv_head = 0; kv_head < call.kv_heads; ++kv_head) {
-      for (int64_t first = 0; first < rows; first += kWideRows) {
-        Range some_rows = {first, std::min(first + kWideRows, rows)};
+      for (int64_t first = 0; first < rows; first += height) {
+        Range some_rows = {first, std::min(first + height, rows)};
         tiles.emplace_back(call, request, Range{kv_head, kv_head + 1}, some_rows, false, rows <= kWideRows);
       }
     }

@@ -41,6 +41,11 @@ INLINE T load(const void* address) {
   return value;
 }
 
+// Into the second cache, which can await more lines at once than the first.
+INLINE void prefetch(const char* start, int bytes) {
+  _Pragma("GCC unroll 2") for (int line = 0; line < bytes; line += 64) __builtin_prefetch(start + line, 0, 2);
+}
+
 INLINE float* scalars(Floats* vectors) { return reinterpret_cast<float*>(vectors); }
 INLINE const float* scalars(const Floats* vectors) { return reinterpret_cast<const float*>(vectors); }
 INLINE Floats splat(float x) { return x - Floats{}; }
@@ -81,6 +86,25 @@ INLINE Floats lane_sums(const Floats* x) {
   }
 }
 
+template <int Half>
+struct Interleave {
+  static constexpr int source(int i) { return Half * kLanes / 2 + i / 2 + i % 2 * kLanes; }
+};
+
+// A square of kLanes vectors, which lie a stride apart.
+inline void transpose(const Floats* from, int64_t from_stride, Floats* to, int64_t to_stride) {
+  Floats x[kLanes], next[kLanes];
+  UNROLL for (int i = 0; i < kLanes; ++i) x[i] = from[i * from_stride];
+  UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = shuffle<Interleave<0>>(x[i], x[i + kLanes / 2]);
+      next[2 * i + 1] = shuffle<Interleave<1>>(x[i], x[i + kLanes / 2]);
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i) x[i] = next[i];
+  }
+  UNROLL for (int i = 0; i < kLanes; ++i) to[i * to_stride] = x[i];
+}
+
 template <int Distance>
 struct Swap {
   static constexpr int source(int i) { return i ^ Distance; }
@@ -101,18 +125,18 @@ struct Exponential {
   Floats power, rest;
 };
 
-// For x <= 0. Below -88 the power is exactly 0, and NaN gives NaN.
+// For x < 88. Below -88 the power is exactly 0, and NaN gives NaN.
 INLINE Exponential exponential(Floats x) {
   constexpr float kRounder = 12582912.0f + 127;  // adding it leaves a whole number's biased exponent in the low bits
   Floats twos = larger(splat(-127), x * 1.44269504f);
-  Floats rounded = twos + kRounder;
-  Floats r = twos - (rounded - kRounder);
+  Floats whole = twos + kRounder;
+  Floats r = twos - (whole - kRounder);
   Floats series = r * 1.54035304e-4f + 1.33335581e-3f;  // Taylor's series of 2^r, for |r| <= 1/2
   series = series * r + 9.61812911e-3f;
   series = series * r + 5.55041087e-2f;
   series = series * r + 2.40226507e-1f;
   series = series * r + 6.93147181e-1f;
-  return {(Floats)((Words)rounded << 23), series * r};
+  return {(Floats)((Words)whole << 23), series * r};
 }
 
 INLINE Floats exp(Floats x) {

@@ -1,169 +1,167 @@
-// Attention from many rows of one KV head, as in prefill. Each block of keys is widened once, for all of the rows.
-// A vector's lanes are rows, so that the softmax needs no shuffle, and the keys no transposition.
+// Attention from many rows of one KV head, as in prefill. Each block of keys is laid out once, for all of the rows.
+// A vector's lanes are rows, so that the softmax needs no shuffle.
+//
+// `Block` holds the keys and values, and multiplies by them. There are two: in wide_floats.h and in wide_pairs.h.
 #pragma once
 
 #include "tiles.h"
 
 namespace jaxattn::wide {
 
-#ifndef WBLOCK
-#define WBLOCK 64
-#endif
-constexpr int kBlock = WBLOCK;  // keys in a step
-constexpr int kVectors = 3;
-constexpr int kPanelRows = kVectors * kLanes;
-constexpr int kStrip = kRegisters / 4;  // the sums of a product fill three quarters of the registers
-
 // One number for each row of a panel.
+template <int Vectors>
 struct Column {
-  Floats parts[kVectors];
+  Floats parts[Vectors];
 };
 
-// For `kStrip` values of i, calls `store(i, part, sum)` with the sum over j < depth of `a[i * outer + j * inner] * b[j]`.
-template <typename Store>
-INLINE void multiply(const float* a, int64_t outer, int64_t inner, const Column* b, int depth, Store store) {
-  Floats sums[kStrip][kVectors] = {};
-  _Pragma("GCC unroll 4") for (int j = 0; j < depth; ++j, a += inner) {
-    UNROLL for (int i = 0; i < kStrip; ++i) {
-      UNROLL for (int part = 0; part < kVectors; ++part) sums[i][part] += a[i * outer] * b[j].parts[part];
-    }
-  }
-  UNROLL for (int i = 0; i < kStrip; ++i) {
-    UNROLL for (int part = 0; part < kVectors; ++part) store(i, part, sums[i][part]);
-  }
-}
-
-// One head of a block's keys or values, in float32.
-class Widened {
- public:
-  // An odd number of chunks between keys spreads them over the sets of the CPU's cache.
-  Widened(const Half& half, Format format)
-      : half_(half), format_(format), pitch_(half.chunks() | 1), chunks_(pitch_ * (kBlock + kStrip)) {}
-
-  void read(const char* const* rows, int count, int kv_head) {
-    for (int i = 0; i < count; ++i) {
-      if (rows[i]) {
-        read_head(format_, rows[i] + kv_head * half_.head_stride, half_.width, &chunks_[i * pitch_]);
-      } else {
-        std::fill_n(&chunks_[i * pitch_], pitch_, Chunk{});
-      }
-    }
-  }
-
-  const float* key(int i) const { return scalars(&chunks_[i * pitch_].first); }
-  int64_t stride() const { return pitch_ * kChunk; }
-
- private:
-  const Half& half_;
-  const Format format_;
-  const int pitch_;
-  std::vector<Chunk> chunks_;
-};
-
-// Up to `kPanelRows` rows, with their running softmax.
+// Some rows, with their running softmax.
+template <typename Block>
 class Panel {
  public:
+  static constexpr int kVectors = Block::kVectors, kRows = kVectors * kLanes;
+  using Numbers = Column<kVectors>;
+
   Panel(const Call& call, Row first, int rows)
       : call_(call),
         first_(first),
         rows_(rows),
         reach_(call.reach(first.request, {first.index, first.index + rows})),
-        q_(call.k.width),
-        weighted_(call.v.width) {
-    std::vector<Chunk> query(call.k.chunks());
+        q_(call.k.chunks() * kChunk),
+        weighted_(call.v.chunks() * kChunk) {
+    read_queries();
+    Block::arrange_queries(q_);
     for (int i = 0; i < rows; ++i) {
-      call.read_query(row(i), query.data());
-      for (int d = 0; d < call.k.width; ++d) scalars(q_[d].parts)[i] = scalars(&query[0].first)[d];
       sights_[i] = call.sight(first.request, first.index + i);
+      all_see_ = intersection(all_see_, sights_[i].range);
     }
     for (Floats& part : top_.parts) part = splat(kNoMaximum);
   }
 
-  void step(Range block, const Widened& k, const Widened& v) {
-    Range keys = {std::max(block.begin, reach_.begin), std::min(block.end, reach_.end)};
+  void step(Range keys_of_block, Block& block) {
+    Range keys = intersection(keys_of_block, reach_);
     if (keys.size() <= 0) return;
-    int skipped = keys.begin - block.begin, count = keys.size();
+    Range used = {keys.begin - keys_of_block.begin, keys.end - keys_of_block.begin};
 
-    Column scores[kBlock];  // those past `count`, in the last strip, are not used
+    Numbers all_scores[Block::kKeys];
+    block.score(q_.data(), used, all_scores);
+    Numbers* scores = all_scores + used.begin;
     float scale = call_.scale_of(first_.request, first_.kv_head);
-    for (int first = 0; first < count; first += kStrip) {
-      multiply(k.key(skipped + first), k.stride(), 1, q_.data(), call_.k.width,
-               [&](int i, int part, Floats sum) { scores[first + i].parts[part] = scale * sum; });
+    Numbers largest = rescale(scores, keys.size(), scale);
+    if (call_.soft_cap || call_.slopes || intersection(keys, all_see_).size() < keys.size()) {
+      adjust(scores, keys);
+      largest = rescale(scores, keys.size(), 1);
     }
-    call_.apply_soft_cap(scores[0].parts, count * kVectors);
-    for (int i = 0; i < rows_; ++i) {
-      call_.apply_positions(row(i), sights_[i], keys, scalars(scores[0].parts) + i, kPanelRows);
-    }
-
-    Column decay = to_weights(scores, count);
-    for (int first = 0; first < call_.v.width; first += kStrip) {
-      Column* weighted = &weighted_[first];
-      multiply(v.key(skipped) + first, 1, v.stride(), scores, count, [&](int i, int part, Floats sum) {
-        weighted[i].parts[part] = decay.parts[part] * weighted[i].parts[part] + sum;
-      });
-    }
+    raise_top(largest);
+    to_weights(scores, keys.size());
+    block.weigh(all_scores, used, weighted_.data());
   }
 
   void deliver(Tile& tile, int split) const {
-    std::vector<float> weighted(call_.v.width);
-    for (int i = 0; i < rows_; ++i) {
-      for (int d = 0; d < call_.v.width; ++d) weighted[d] = scalars(weighted_[d].parts)[i];
-      tile.deliver(split, row(i), {scalars(top_.parts)[i], scalars(total_.parts)[i], weighted.data()});
+    int vectors = weighted_.size() / kLanes;
+    std::vector<Floats> heads(kLanes * vectors);
+    for (int part = 0; part * kLanes < rows_; ++part) {
+      for (int i = 0; i < vectors; ++i) transpose(&weighted_[i * kLanes].parts[part], kVectors, &heads[i], vectors);
+      for (int lane = 0; lane < kLanes && part * kLanes + lane < rows_; ++lane) {
+        Sums sums = {top_.parts[part][lane], total_.parts[part][lane], scalars(&heads[lane * vectors])};
+        tile.deliver(split, row(part * kLanes + lane), sums);
+      }
     }
   }
 
  private:
   Row row(int i) const { return {first_.request, first_.kv_head, first_.index + i}; }
 
-  // Returns the factors by which the earlier weights shrink.
-  Column to_weights(Column* scores, int count) {
-    Column top = top_, total = {}, decay;
-    for (int key = 0; key < count; ++key) {
-      UNROLL for (int part = 0; part < kVectors; ++part) top.parts[part] = larger(scores[key].parts[part], top.parts[part]);
-    }
-    for (int key = 0; key < count; ++key) {
-      UNROLL for (int part = 0; part < kVectors; ++part) {
-        Floats& x = scores[key].parts[part];
-        x = exp(x - top.parts[part]);
-        total.parts[part] += x;
+  void read_queries() {
+    int chunks = call_.k.chunks();
+    std::vector<Chunk> heads(kLanes * chunks);
+    for (int part = 0; part * kLanes < rows_; ++part) {
+      for (int lane = 0; lane < kLanes && part * kLanes + lane < rows_; ++lane) {
+        call_.read_query(row(part * kLanes + lane), &heads[lane * chunks]);
+      }
+      for (int i = 0; i < 2 * chunks; ++i) {
+        transpose(&heads[0].first + i, 2 * chunks, &q_[i * kLanes].parts[part], kVectors);
       }
     }
-    UNROLL for (int part = 0; part < kVectors; ++part) {
-      decay.parts[part] = exp(top_.parts[part] - top.parts[part]);
-      total_.parts[part] = decay.parts[part] * total_.parts[part] + total.parts[part];
+  }
+
+  // Returns each row's largest score.
+  static Numbers rescale(Numbers* scores, int count, float scale) {
+    Numbers largest;
+    UNROLL for (Floats& x : largest.parts) x = splat(-kInfinity);
+    for (int key = 0; key < count; ++key) {
+      UNROLL for (int i = 0; i < kVectors; ++i) {
+        scores[key].parts[i] *= scale;
+        largest.parts[i] = larger(scores[key].parts[i], largest.parts[i]);
+      }
     }
-    top_ = top;
-    return decay;
+    return largest;
+  }
+
+  void adjust(Numbers* scores, Range keys) const {
+    call_.apply_soft_cap(scores[0].parts, keys.size() * kVectors);
+    for (int i = 0; i < rows_; ++i) {
+      call_.apply_positions(row(i), sights_[i], keys, scalars(scores[0].parts) + i, kRows);
+    }
+  }
+
+  void raise_top(const Numbers& largest) {
+    Numbers decay;
+    Floats rise = {};
+    UNROLL for (int i = 0; i < kVectors; ++i) {
+      Floats old = top_.parts[i];
+      top_.parts[i] = raised(old, largest.parts[i]);
+      rise = larger(top_.parts[i] - old, rise);
+      decay.parts[i] = exp(old - top_.parts[i]);
+      total_.parts[i] *= decay.parts[i];
+    }
+    if (largest_lane(rise)[0] == 0) return;
+    for (Numbers& sums : weighted_) {
+      UNROLL for (int i = 0; i < kVectors; ++i) sums.parts[i] *= decay.parts[i];
+    }
+  }
+
+  void to_weights(Numbers* scores, int count) {
+    Numbers top = top_, total = {};
+    for (int key = 0; key < count; ++key) {
+      UNROLL for (int i = 0; i < kVectors; ++i) {
+        Floats& x = scores[key].parts[i];
+        x = exp(x - top.parts[i]);
+        total.parts[i] += x;
+      }
+    }
+    UNROLL for (int i = 0; i < kVectors; ++i) total_.parts[i] += total.parts[i];
   }
 
   const Call& call_;
   const Row first_;
   const int rows_;
   const Range reach_;
-  std::vector<Column> q_, weighted_;  // one for each element of a head
-  Sight sights_[kPanelRows];
-  Column top_, total_ = {};
+  Range all_see_ = reach_;
+  std::vector<Numbers> q_, weighted_;  // one for each element of a head
+  Sight sights_[kRows];
+  Numbers top_, total_ = {};
 };
 
-inline void attend(const Call& call, Tile& tile, int split) {
+template <typename Block>
+void attend(const Call& call, Tile& tile, int split) {
+  constexpr int kKeys = Block::kKeys, kRows = Panel<Block>::kRows;
   int kv_head = tile.kv_heads.begin;
-  std::vector<Panel> panels;
-  panels.reserve(divide_up(tile.rows.size(), kPanelRows));
-  for (int64_t first = tile.rows.begin; first < tile.rows.end; first += kPanelRows) {
-    panels.emplace_back(call, Row{tile.request, kv_head, first}, std::min<int64_t>(kPanelRows, tile.rows.end - first));
+  std::vector<Panel<Block>> panels;
+  panels.reserve(divide_up(tile.rows.size(), kRows));
+  for (int64_t first = tile.rows.begin; first < tile.rows.end; first += kRows) {
+    panels.emplace_back(call, Row{tile.request, kv_head, first}, std::min<int64_t>(kRows, tile.rows.end - first));
   }
 
-  Widened k(call.k, call.kv_format), v(call.v, call.kv_format);
-  const char *k_rows[kBlock], *v_rows[kBlock];
+  Block block(call);
   Range keys = tile.keys_of(split);
-  for (int64_t begin = keys.begin; begin < keys.end; begin += kBlock) {
-    Range block = {begin, std::min(begin + kBlock, keys.end)};
-    call.locate(tile.request, block, k_rows, v_rows);
-    k.read(k_rows, block.size(), kv_head);
-    v.read(v_rows, block.size(), kv_head);
-    for (Panel& panel : panels) panel.step(block, k, v);
+  for (int64_t begin = keys.begin; begin < keys.end; begin += kKeys) {
+    Range some_keys = {begin, std::min(begin + kKeys, keys.end)};
+    const char *k_rows[kKeys] = {}, *v_rows[kKeys] = {};
+    call.locate(tile.request, kv_head, some_keys, k_rows, v_rows);
+    block.read(k_rows, v_rows, some_keys.size());
+    for (Panel<Block>& panel : panels) panel.step(some_keys, block);
   }
-  for (const Panel& panel : panels) panel.deliver(tile, split);
+  for (const Panel<Block>& panel : panels) panel.deliver(tile, split);
 }
 
 }  // namespace jaxattn::wide
