@@ -18,7 +18,7 @@ from jaxattn.backends.selection import choose
 from jaxattn.backends.target import current_target
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
-from jaxattn.cli import memory
+from jaxattn.cli import memory, program_cache, shapes
 from jaxattn.cli.prompts import Prompt, read_prompts
 from jaxattn.cli.results import ResultPrinter, note
 from jaxattn.core.pool import DTYPE_NAMES
@@ -36,8 +36,6 @@ from jaxattn.models.tokenizer import Tokenizer
 
 _DRAFTS = 4  # for a draft model, unless --speculate says
 _HOTTEST = 1e30  # all tokens are equally likely by then, and float32 ends soon after
-# About what a CPU copies in the time that XLA takes to compile one more layer for it.
-_BYTES_PER_LAYER_COMPILED = 25 * 10**9
 
 
 @reported(lambda message: note("jaxattn: warning:", *message.split()))
@@ -46,6 +44,11 @@ def generate(args: argparse.Namespace) -> bool:
     given = _given_prompts(args)
     _check_flags(args)
     _prepare_transformers()
+    with program_cache.opened() as programs:
+        return _generate(args, given, programs)
+
+
+def _generate(args: argparse.Namespace, given: list[Prompt], programs: program_cache.ProgramCache | None) -> bool:
     checkpoints = [Checkpoint(name) for name in (args.model, args.draft_model) if name]
     configs = [Config.from_json(checkpoint.json("config.json")) for checkpoint in checkpoints]
     _check_sizes(args, configs)
@@ -65,14 +68,19 @@ def generate(args: argparse.Namespace) -> bool:
 
     prompts = list(admitted.values())
     warn_of_unused_settings(checkpoints[0], sampling=args.temperature > 0)
-    settings = settings_for(args, prompts, tokenizer.stop_tokens)
-    memory.check_caches(settings, configs, dtype, args.tensor_parallel)
+    exact = settings_for(args, prompts, tokenizer.stop_tokens)
+    memory.check_caches(exact, configs, dtype, args.tensor_parallel)
     models = [
-        _load(config, each, dtype, settings.kv_dtype, mesh) for config, each in zip(configs, checkpoints, strict=True)
+        _load(config, each, dtype, exact.kv_dtype, mesh) for config, each in zip(configs, checkpoints, strict=True)
     ]
     if target.platform == "cpu":
-        models = [m.scanned() if _is_short_job(m, settings, prompts, args.max_new_tokens) else m for m in models]
-    memory.check_caches(settings, configs, dtype, args.tensor_parallel)  # again, now beside the weights
+        models = [model.looped() for model in models]
+    memory.check_caches(exact, configs, dtype, args.tensor_parallel)  # again, now beside the weights
+    standard = shapes.standard(exact, args, configs[0].max_length)
+    # Padding is worth its cost only if the programs are kept. An interpreter would be slowed by a larger cache.
+    reusable = programs is not None and not backends[0].endswith("-interpret")
+    reusable = reusable and memory.caches_fit_easily(standard, configs, dtype, args.tensor_parallel)
+    settings = shapes.for_job(standard, exact) if reusable else exact
     engine = Engine(models[0], settings, draft=models[1] if args.draft_model else None)
     requests: dict[int, Request] = {}
     for index, prompt in admitted.items():
@@ -83,12 +91,14 @@ def generate(args: argparse.Namespace) -> bool:
     if not requests:
         return False
     note(f"Loaded {args.model} in {dtype}. Compiling for {target.name}...")
-    engine.compile(
+    engine.prepare(
         cascade=engine.would_cascade([request.tokens for request in requests.values()]),
         check_memory=lambda size: memory.check_step(size, args.tensor_parallel),
     )
     results = ResultPrinter(given, requests, tokenizer.decode, as_json=args.json)
     seconds = results.serve(engine)
+    if reusable and programs and programs.stored:
+        _compile_for_other_prompts(engine, set(standard.token_buckets) - set(settings.token_buckets))
 
     if events := [f"{name}: {count}" for name, count in engine.counts.items() if count]:
         note("; ".join(events).capitalize())
@@ -102,7 +112,7 @@ def settings_for(args: argparse.Namespace, prompts: Sequence[Sequence[int]], sto
     """The smallest engine that serves the prompts without waiting for pages, unless the flags say otherwise."""
     default_drafts = _DRAFTS if args.draft_model else 0
     speculate = min(args.speculate or default_drafts, args.max_new_tokens, args.chunk_size)
-    requests = min(args.max_requests, len(prompts))
+    requests = min(args.max_requests, len(prompts), args.chunk_size)
     lengths = sorted(len(prompt) + args.max_new_tokens for prompt in prompts)
     # A step is padded to one of two sizes: what decoding needs, or a whole chunk.
     decoding = min(requests * (speculate + 1), args.chunk_size) if args.max_new_tokens > 1 else 0
@@ -121,6 +131,13 @@ def settings_for(args: argparse.Namespace, prompts: Sequence[Sequence[int]], sto
         kv_dtype=DTYPE_NAMES[args.kv_dtype],
         backend=args.backend,
     )
+
+
+def _compile_for_other_prompts(engine: Engine, sizes: set[int]) -> None:
+    """It comes after the answers, so that they do not wait for it."""
+    if sizes:
+        note("Compiling for other prompts, so that later runs need not...")
+        engine.prepare(token_buckets=sorted(sizes))
 
 
 def _prepare_transformers() -> None:
@@ -210,11 +227,3 @@ def _backend_for(args: argparse.Namespace, config: Config, dtype: str) -> str:
     cache = jax.eval_shape(lambda: KVCache.zeros(1, PAGE_SIZE, config.num_kv_heads, config.head_dim, dtype=stored))
     q = np.zeros((1, config.num_heads, config.head_dim), jnp.dtype(dtype))
     return choose(args.backend, current_target(), paged_problem(q, cache, Batch([0, 1], [1], [[0]]))).require()
-
-
-def _is_short_job(model: Llama, settings: Settings, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> bool:
-    """Whether a CPU finishes sooner with `model.scanned()`, which compiles one layer but copies weights as it runs."""
-    chunks = sum(map(len, prompts)) // max(settings.token_buckets)
-    steps = chunks + max_new_tokens * -(-len(prompts) // settings.max_requests)
-    layer_bytes = sum(x.nbytes for x in jax.tree.leaves(model.layers)) // model.config.num_layers
-    return steps * layer_bytes < _BYTES_PER_LAYER_COMPILED

@@ -28,19 +28,33 @@ def check_caches(settings: Settings, configs: Sequence[Config], dtype: str, devi
     for flag, count in ("--num-pages", settings.num_pages), ("--host-pages", settings.num_host_pages):
         if count * settings.page_size > INT32_MAX:
             raise ValueError(f"{flag} can be at most {INT32_MAX // settings.page_size}, and is {count}")
+    _check(_cache_needs(settings, configs, dtype, devices), devices)
+
+
+def caches_fit_easily(settings: Settings, configs: Sequence[Config], dtype: str, devices: int) -> bool:
+    """Whether they would leave half of the free memory."""
+    if settings.num_pages * settings.page_size > INT32_MAX:
+        return False
+    try:
+        _check(_cache_needs(settings, configs, dtype, devices), devices, share=0.5)
+    except ValueError:
+        return False
+    return True
+
+
+def _cache_needs(settings: Settings, configs: Sequence[Config], dtype: str, devices: int) -> list[Need]:
     # KV heads are repeated if there are fewer than devices.
     values = sum(2 * each.num_layers * max(each.num_kv_heads, devices) * each.head_dim for each in configs)
     page = values * settings.page_size * jnp.dtype(settings.kv_dtype or dtype).itemsize
     pages, host_pages = settings.num_pages, settings.num_host_pages
     rows = 4 * settings.max_requests * settings.max_length
-    needs = [
+    return [
         Need(f"a cache of {pages} pages", "give a smaller --num-pages", pages * page // devices, pages * _BOOKKEEPING),
         Need(
             f"a host cache of {host_pages} pages", "give a smaller --host-pages", 0, host_pages * (page + _BOOKKEEPING)
         ),
         Need("the requests' text", "give a smaller --max-new-tokens or --max-requests", rows, rows),
     ]
-    _check(needs, devices)
 
 
 def check_step(device_bytes: int, devices: int) -> None:
@@ -48,13 +62,14 @@ def check_step(device_bytes: int, devices: int) -> None:
     _check([Need("a step", advice, device_bytes)], devices)
 
 
-def _check(needs: Sequence[Need], devices: int) -> None:
+def _check(needs: Sequence[Need], devices: int, share: float = 1.0) -> None:
+    """They may take this `share` of what is free."""
     if jax.default_backend() == "cpu":
         on_host = {need: need.host_bytes + need.device_bytes * devices for need in needs}
     else:
-        _compare({need: need.device_bytes for need in needs}, free_on_devices(devices), "the device's memory")
+        _compare({need: need.device_bytes for need in needs}, share * free_on_devices(devices), "the device's memory")
         on_host = {need: need.host_bytes for need in needs}
-    _compare(on_host, free_on_host(), "memory")
+    _compare(on_host, share * free_on_host(), "memory")
 
 
 def _compare(sizes: dict[Need, int], free: float, memory: str) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.backends.registry import BackendName
@@ -67,8 +66,7 @@ class Engine:
         self._settings = settings
         if draft and (draft.config.vocab_size != model.config.vocab_size or not settings.speculate):
             raise ValueError("a draft model must have the target's vocabulary, and speculate must be at least 1")
-        pages = -(-settings.max_length // settings.page_size)
-        self._buckets = Buckets(settings.token_buckets, max_requests=settings.max_requests, max_pages=pages)
+        self._buckets = _buckets(settings, settings.token_buckets)
         largest = self._buckets.shapes[-1]
 
         def caches(num_pages: int, host: bool = False) -> runner.Caches:
@@ -81,7 +79,7 @@ class Engine:
             with jax.default_device(cpu):
                 self._host = jax.device_put(caches(settings.num_host_pages, host=True), cpu)
         # Moving pages would commit the state to its device, and committed arguments compile again.
-        self._rows = model.beside(runner.Rows.zeros(largest.requests, settings.max_length))
+        self._rows = model.beside(runner.Rows.zeros(settings.max_requests, settings.max_length))
         if not model.mesh:  # sharded caches are committed already
             self._caches = model.beside(self._caches)
         self.pool = PagePool(
@@ -90,7 +88,7 @@ class Engine:
             prefix_caching=settings.prefix_caching,
             num_host_pages=settings.num_host_pages,
         )
-        self._table = PageTable(largest.requests, pages, settings.page_size)
+        self._table = PageTable(largest.requests, largest.pages, settings.page_size)
         self._scheduler = Scheduler(self.pool, largest.requests, largest.tokens, widest_window(self._models))
 
     @property
@@ -122,20 +120,40 @@ class Engine:
 
     def compile(self, *, forks: bool = False, cascade: bool = False, check_memory: MemoryCheck | None = None) -> None:
         """Compile everything now, by running it on nothing but padding."""
+        self.prepare(forks=forks, cascade=cascade, check_memory=check_memory)
+        self._buckets.warm_up(lambda _, bucket: self._run([], bucket, None), None)
+        if cascade:
+            self._buckets.warm_up(lambda _, bucket: self._run([], bucket, []), None)
+
+    def prepare(
+        self,
+        *,
+        forks: bool = False,
+        cascade: bool = False,
+        check_memory: MemoryCheck | None = None,
+        token_buckets: Sequence[int] | None = None,
+    ) -> None:
+        """Compile everything now, but run no step, which on padding takes as long as on tokens.
+
+        With `token_buckets`, the steps are those of an engine that has these instead, and otherwise the same settings.
+        """
         moves = [Move("copy", [])] if forks else []
         if self._host:
             moves += [Move("out", []), Move("in", [])]
         self._move(moves)
         self._set_row(self._num_rows, tokens=[], computed=0, seed=0)  # past the last row, so it writes nothing
-        self._buckets.warm_up(lambda _, bucket: self._run([], bucket, None, check_memory), None)
-        if cascade:
-            self._buckets.warm_up(lambda _, bucket: self._run([], bucket, [], check_memory), None)
+        groupings: list[list[int] | None] = [None, []] if cascade else [None]
+        for bucket in reversed(_buckets(self._settings, token_buckets or self._settings.token_buckets).shapes):
+            for groups in groupings:
+                program = runner.step.lower(*self._arguments([], bucket, groups)).compile()
+                if check_memory and (memory := program.memory_analysis()):
+                    check_memory(memory.temp_size_in_bytes)
 
     def would_cascade(self, prompts: Sequence[Sequence[int]]) -> bool:
         """Whether enough of the prompts start alike for cascade attention, which takes more compiling."""
         length = self._cascade_pages * self._settings.page_size
         starts = collections.Counter(tuple(prompt[:length]) for prompt in prompts if length and len(prompt) > length)
-        largest_group = min(max(starts.values(), default=0), self._num_rows)
+        largest_group = min(max(starts.values(), default=0), self._buckets.shapes[-1].requests)
         return self._settings.prefix_caching and largest_group >= _LEAST_GROUP
 
     def step(self) -> list[Request]:
@@ -210,9 +228,14 @@ class Engine:
         )
         self._rows = runner.set_row(self._rows, np.int32(row), values)
 
-    def _run(
-        self, work: Sequence[Work], bucket: Bucket, groups: list[int] | None, check_memory: MemoryCheck | None = None
-    ) -> list[list[int]]:
+    def _run(self, work: Sequence[Work], bucket: Bucket, groups: list[int] | None) -> list[list[int]]:
+        self._caches, self._rows, results = runner.step(*self._arguments(work, bucket, groups))
+        return results.tolist()
+
+    def _arguments(
+        self, work: Sequence[Work], bucket: Bucket, groups: list[int] | None
+    ) -> tuple[runner.StepConstants, runner.Models, runner.Caches, runner.Rows, runner.Orders]:
+        """Those of `runner.step`. A draft model runs here, since its tokens are among them."""
         settings = self._settings
         orders = self._orders(work, bucket)
         constants = runner.StepConstants(
@@ -227,12 +250,8 @@ class Engine:
         if groups is not None:
             most_groups = max(bucket.requests // _LEAST_GROUP, 1)
             sizes = np.pad(np.array(groups, np.int32), (1, most_groups - len(groups)))
-            orders = orders._replace(groups=jnp.asarray(sizes.cumsum(dtype=np.int32)))
-        arguments = constants, self._models, self._caches, self._rows, orders
-        if check_memory and (memory := runner.step.lower(*arguments).compile().memory_analysis()):
-            check_memory(memory.temp_size_in_bytes)
-        self._caches, self._rows, results = runner.step(*arguments)
-        return results.tolist()
+            orders = orders._replace(groups=sizes.cumsum(dtype=np.int32))
+        return constants, self._models, self._caches, self._rows, orders
 
     def _orders(self, work: Sequence[Work], bucket: Bucket) -> runner.Orders:
         mapping = np.full(bucket.requests, -1, np.int32)
@@ -253,6 +272,10 @@ class Engine:
             block_table=self._table.select(mapping),
             drafts=drafts,
         )
+
+
+def _buckets(settings: Settings, sizes: Sequence[int]) -> Buckets:
+    return Buckets(sizes, max_requests=settings.max_requests, max_pages=-(-settings.max_length // settings.page_size))
 
 
 def widest_window(models: Sequence[Llama]) -> int | None:

@@ -17,6 +17,7 @@ class Checkpoint:
     """`name` is a folder, or a model on the Hub, whose files are downloaded as they are asked for."""
 
     name: str
+    _fetched: dict[str, Path | None] = dataclasses.field(default_factory=dict, init=False, repr=False, compare=False)
 
     def find(self, file: str) -> Path | None:
         folder = Path(self.name).expanduser()
@@ -24,6 +25,16 @@ class Checkpoint:
             return folder / file if (folder / file).is_file() else None
         if folder.exists() or self.name.startswith((".", "/", "~")):
             raise ValueError(f"model {self.name!r} is not a folder")
+        if file not in self._fetched:
+            self._fetched[file] = self._fetch(file)
+        return self._fetched[file]
+
+    def _fetch(self, file: str) -> Path | None:
+        """The Hub is asked for its latest commit once, with `config.json`. A commit's files never change."""
+        if config := self._fetched.get("config.json"):
+            known = huggingface_hub.try_to_load_from_cache(self.name, file, revision=config.parent.name)
+            if known is not None:
+                return Path(known) if isinstance(known, str) else None  # otherwise it is known to be absent
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, file))
         except errors.EntryNotFoundError as error:

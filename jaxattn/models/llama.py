@@ -28,12 +28,13 @@ type Reader = Callable[[str, tuple[int, ...]], Any]
 type Scales = tuple[float, ...]  # one for each layer
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_MATRICES = ("qkv", "o", "gate_up", "down")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Llama:
-    """`layers` is a list, which is unrolled, or one layer of stacked weights, which is scanned."""
+    """`layers` is a list, which is unrolled unless `in_loop`, or one layer of stacked weights, which is scanned."""
 
     embedding: jax.Array  # [vocab, hidden]
     layers: list[Layer] | Layer
@@ -42,6 +43,7 @@ class Llama:
     config: Config = static_field()
     mesh: Mesh | None = dataclasses.field(default=None, metadata={"static": True})  # see parallel.py
     kv_scales: tuple[Scales, Scales] | None = dataclasses.field(default=None, metadata={"static": True})  # for fp8
+    in_loop: bool = dataclasses.field(default=False, metadata={"static": True})  # see `looped`
 
     @classmethod
     def load(cls, config: Config, read: Reader, dtype: DTypeLike) -> Self:
@@ -54,7 +56,7 @@ class Llama:
         model = cls(
             embedding=embedding,
             layers=[_load_layer(config, tensor, f"model.layers.{i}") for i in range(config.num_layers)],
-            final_norm=jnp.asarray(tensor("model.norm.weight", config.hidden_size)),
+            final_norm=jax.device_put(tensor("model.norm.weight", config.hidden_size)),
             head=head,
             config=config,
         )
@@ -70,6 +72,16 @@ class Llama:
         if self.config.full_layers:
             return self
         return dataclasses.replace(self, layers=jax.tree.map(lambda *each: jnp.stack(each), *self.layers))
+
+    def looped(self) -> Self:
+        """The same model as a loop that compiles one layer, as `scanned` does, but copies no matrix.
+
+        XLA copies a slice of stacked weights before it multiplies by it, which on a CPU takes longer than the product.
+        So the matrices stay apart, and each product is a switch with a branch for each layer. That suits a CPU only,
+        since a GPU would wait for the host at each switch. A model in which only some layers have a window stays
+        unrolled.
+        """
+        return self if self.config.full_layers else dataclasses.replace(self, in_loop=True)
 
     def new_cache(
         self, num_pages: int, page_size: int, dtype: DTypeLike | None = None, *, host: bool = False
@@ -126,19 +138,23 @@ class Llama:
         def block(
             x: jax.Array, cache: KVCache, layer: Layer, index: Any, window: int | None
         ) -> tuple[jax.Array, KVCache]:
-            qkv = _project(self._norm(x, layer["attention_norm"]), layer, "qkv")
+            def project(x: jax.Array, name: str) -> jax.Array:
+                y = _product(x, layer[name]) if name in layer else self._switched_product(x, name, index)
+                return (y + layer[f"{name}_bias"] if f"{name}_bias" in layer else y).astype(x.dtype)
+
+            qkv = project(self._norm(x, layer["attention_norm"]), "qkv")
             parts = split(qkv, [config.head_dim * heads for heads in (config.num_heads, config.num_kv_heads)])
             q, k, v = (part.reshape(num_tokens, -1, config.head_dim) for part in parts)
             if config.qk_norm:
                 q, k = self._norm(q, layer["q_norm"]), self._norm(k, layer["k_norm"])
             cache = cache.write(rotate(k), v, slots, layer=index, backend=backend)
             out = attention(rotate(q), cache, batch, sliding_window=window, layer=index, backend=backend)
-            x += _project(out.reshape(num_tokens, -1), layer, "o")
-            gate, up = split(_project(self._norm(x, layer["mlp_norm"]), layer, "gate_up"), [config.intermediate_size])
-            return x + _project(jax.nn.silu(gate) * up, layer, "down"), cache
+            x += project(out.reshape(num_tokens, -1), "o")
+            gate, up = split(project(self._norm(x, layer["mlp_norm"]), "gate_up"), [config.intermediate_size])
+            return x + project(jax.nn.silu(gate) * up, "down"), cache
 
         x = self.embedding[tokens]
-        if isinstance(self.layers, list):
+        if isinstance(self.layers, list) and not self.in_loop:
             for index, layer in enumerate(self.layers):
                 window = None if index in config.full_layers else config.sliding_window
                 x, cache = block(x, cache, layer, index, window)
@@ -149,11 +165,22 @@ class Llama:
                 x, cache = block(x, cache, layer, index, config.sliding_window)
                 return (x, cache, index + 1), None
 
-            (x, cache, _), _ = lax.scan(scan_block, (x, cache, jnp.int32(0)), self.layers)
+            (x, cache, _), _ = lax.scan(scan_block, (x, cache, jnp.int32(0)), self._stacked())
         if rows is None:
             rows = jnp.maximum(ordered(batch.query_start_loc)[1:] - 1, 0)
         last = self._norm(x[rows], self.final_norm)
         return cache, _matmul("th,vh->tv", last, self.embedding if self.head is None else self.head)
+
+    def _stacked(self) -> Layer:
+        """What a scan over the layers slices. A looped model has only its vectors there."""
+        if not isinstance(self.layers, list):
+            return self.layers
+        vectors = [name for name in self.layers[0] if name not in _MATRICES]
+        return {name: jnp.stack([layer[name] for layer in self.layers]) for name in vectors}
+
+    def _switched_product(self, x: jax.Array, name: str, index: jax.Array) -> jax.Array:
+        assert isinstance(self.layers, list)
+        return lax.switch(index, [functools.partial(_product, weight=layer[name]) for layer in self.layers], x)
 
     def _norm(self, x: jax.Array, weight: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
@@ -165,9 +192,8 @@ def _matmul(axes: str, x: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.einsum(axes, x, weight, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
 
 
-def _project(x: jax.Array, layer: Layer, name: str) -> jax.Array:
-    y = _matmul("ti,io->to", x, layer[name])
-    return (y + layer[f"{name}_bias"] if f"{name}_bias" in layer else y).astype(x.dtype)
+def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return lax.dot(x, weight, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
 
 
 def _load_words(config: Config, read: Reader, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
@@ -178,8 +204,8 @@ def _load_words(config: Config, read: Reader, dtype: DTypeLike) -> tuple[jax.Arr
         names = stored or [_EMBEDDING]
     embedding, *head = (read(name, (config.vocab_size, config.hidden_size)).astype(dtype) for name in names)
     if not head or (config.tied_embeddings and np.array_equal(embedding, head[0])):
-        return jnp.asarray(embedding), None
-    return jnp.asarray(embedding), jnp.asarray(head[0])
+        return jax.device_put(embedding), None
+    return jax.device_put(embedding), jax.device_put(head[0])
 
 
 def _load_layer(config: Config, tensor: Callable[..., Any], prefix: str) -> Layer:
@@ -203,4 +229,4 @@ def _load_layer(config: Config, tensor: Callable[..., Any], prefix: str) -> Laye
         layer[name] = np.concatenate([tensor(f"{path}.weight", size, inputs) for path, size in paths.items()]).T
         if config.biased.issuperset(parts):
             layer[f"{name}_bias"] = np.concatenate([tensor(f"{path}.bias", size) for path, size in paths.items()])
-    return jax.tree.map(jnp.asarray, layer)
+    return jax.device_put(layer)
