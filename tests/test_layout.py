@@ -29,9 +29,9 @@ def imported_by(script):
     return set(subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split())
 
 
-def test_a_call_on_xla_imports_no_optional_package():
+def test_a_call_on_a_cpu_imports_no_optional_package():
     imported = imported_by("import jaxattn.cli; ja.varlen_attention(*[jnp.ones((1, 1, 16))] * 3, [0, 1], [0, 1])")
-    assert "jaxattn.backends.xla.backend" in imported
+    assert {"jaxattn.backends.cpu.backend", "jaxattn.backends.xla.backend"} <= imported
     assert not imported & {"torch", "triton", "transformers", "jax.experimental.pallas", "jaxattn.backends.interpret"}
 
 

@@ -29,7 +29,7 @@ def test_groups_of_every_kind_equal_plain_attention(backend):
         return ja.cascade_attention(q, cache, batch, groups, return_lse=True, backend=backend, **options)
 
     case.verify(attend(case.q, case.cache(), case.batch(), groups), **options)
-    if backend == "xla":  # offsets that go down are only a poor grouping
+    if backend in ("cpu", "xla"):  # offsets that go down are only a poor grouping
         case.verify(attend(case.q, case.cache(), case.batch(), np.array([1, 5, 7, 0, -1])), **options)
 
 

@@ -19,9 +19,9 @@ def explain(**options):
     return ja.explain(CASE.q, CASE.cache(), CASE.batch(), **options)
 
 
-def test_a_cpu_gets_xla_and_is_told_why():
+def test_a_cpu_gets_the_native_kernel_and_is_told_why():
     head, _, *others = explain().splitlines()
-    assert head == "backend: xla (chosen automatically)"
+    assert head == "backend: cpu (chosen automatically)"
     assert len(others) == len(registry.BACKENDS) - 1
     assert others[1].startswith("not triton: it needs an NVIDIA GPU, and the target is cpu")
 

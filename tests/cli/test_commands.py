@@ -45,19 +45,20 @@ def greedy():
 @pytest.mark.parametrize(
     ("name", "prompts", "count", "more", "events"),
     [
+        ("cpu", PROMPTS, 16, "", ""),
         ("xla", PROMPTS, 16, "", ""),
         (
-            "xla",
+            "cpu",
             [*PROMPTS[1:5], PROMPTS[4]],
             16,
             "--speculate 3 --chunk-size 37 --num-pages 12",
             "cached preemptions accepted",
         ),
-        ("xla", ["Name a planet."], 8, f"--chat --draft-model {DEFAULT_MODEL} --chunk-size 5", "accepted"),
-        ("xla", PROMPTS[1:3], 6, "--tensor-parallel 3 --chunk-size 2", ""),
+        ("cpu", ["Name a planet."], 8, f"--chat --draft-model {DEFAULT_MODEL} --chunk-size 5", "accepted"),
+        ("cpu", PROMPTS[1:3], 6, "--tensor-parallel 3 --chunk-size 2", ""),
         ("triton-interpret", PROMPTS[1:2], 3, "", ""),
     ],
-    ids=["xla", "lookup, prefix hits and preemption", "chat and a draft model", "three devices", "triton-interpret"],
+    ids=["cpu", "xla", "lookup, prefix hits, preemption", "chat and a draft model", "3 devices", "triton-interpret"],
 )
 def test_float32_tokens_equal_those_of_transformers(greedy, capsys, name, prompts, count, more, events):
     flags = ["--json", "--dtype", "float32", "--backend", name, "--max-new-tokens", str(count), *more.split()]

@@ -28,6 +28,14 @@ def test_logits_match_transformers(tmp_path, model_type, config):
     assert_same_logits(ours if model_type == "llama" else ours.scanned(), tmp_path)
 
 
+@pytest.mark.parametrize(("model_type", "config"), [("llama", {"mlp_bias": True}), ("qwen3", {})])
+def test_a_looped_model_copies_no_weight_and_has_the_same_logits(tmp_path, model_type, config):
+    save_tiny(tmp_path, model_type, **config)
+    ours = load(tmp_path)
+    assert ours.looped().layers is ours.layers and ours.looped().in_loop
+    assert_same_logits(ours.looped(), tmp_path)
+
+
 MIXED = ["full_attention", "sliding_attention"]
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 128}
 
@@ -54,7 +62,7 @@ def test_only_some_layers_have_a_window(tmp_path, model_type, changes):
     edit_json(tmp_path / "config.json", **changes)
     ours = load(tmp_path)
     assert len(ours.config.full_layers) == 1 and ours.config.sliding_window == 8
-    assert_same_logits(ours.scanned(), tmp_path)
+    assert_same_logits(ours.scanned().looped(), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,7 @@ def spread(x, rows):
     ("kernels", "scheme"),
     [
         *(("xla", scheme) for scheme in SCHEMES),
+        *(("cpu", scheme) for scheme in SCHEMES),
         *(pytest.param("triton-interpret", scheme, marks=pytest.mark.long) for scheme in SCHEMES),
         pytest.param("mosaic-interpret", "all three", marks=pytest.mark.mosaic),
     ],
