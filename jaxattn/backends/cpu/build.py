@@ -1,5 +1,6 @@
 """Compile the kernel for this CPU, keep the result, and register it with XLA."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -10,6 +11,7 @@ import shutil
 import subprocess
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -58,28 +60,49 @@ def _register() -> str | None:
 
 
 def load() -> ctypes.CDLL:
-    """The library from the cache. If it is missing or damaged, a new build takes its place."""
+    """The library from the cache. If it is missing or damaged, a new build takes its place.
+
+    A file's name ends with a digest of its bytes, because loading one that was cut short kills the process.
+    """
     command = _command()
-    path = cache_folder() / "cpu" / f"attention-{_fingerprint(command)}.so"
+    folder, stem = cache_folder() / "cpu", f"attention-{_fingerprint(command)}"
+    with contextlib.suppress(OSError):
+        for path in folder.glob(f"{stem}-*.so"):
+            if path.name == _name(stem, path):
+                return ctypes.CDLL(str(path))
     try:
-        return ctypes.CDLL(str(path))
-    except OSError:
-        pass
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=path.parent)
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=folder)
     except OSError:  # the cache is read-only, so the build serves this process alone
         scratch = tempfile.TemporaryDirectory()
-        path = Path(scratch.name, path.name)
+        folder = Path(scratch.name)
     with scratch:  # other processes may be building too, and none must see half of a file
-        draft = Path(scratch.name, "draft.so")
-        _run([*command, "-shared", "-I", jax.ffi.include_dir(), str(SOURCES / "attention.cc"), "-o", str(draft)])
-        draft.replace(path)
-        return ctypes.CDLL(str(path))
+        draft = _build(command, Path(scratch.name))
+        return ctypes.CDLL(str(draft.replace(folder / _name(stem, draft))))
+
+
+def _build(command: list[str], folder: Path) -> Path:
+    def compile_one(source: Path) -> str:
+        result = str(folder / f"{source.stem}.o")
+        _run([*command, "-c", "-I", jax.ffi.include_dir(), str(source), "-o", result])
+        return result
+
+    with ThreadPoolExecutor() as threads:
+        objects = list(threads.map(compile_one, sorted(SOURCES.glob("*.cc"))))
+    library = folder / "draft.so"
+    _run([*command, "-shared", *objects, "-o", str(library)])
+    return library
+
+
+def _name(stem: str, library: Path) -> str:
+    return f"{stem}-{hashlib.sha256(library.read_bytes()).hexdigest()[:8]}.so"
 
 
 def _command() -> list[str]:
-    compiler, *own_flags = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    try:
+        compiler, *own_flags = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise BuildError(f"CXX cannot be read as a command ({error})") from None
     if not shutil.which(compiler):
         raise BuildError(f"it needs a C++ compiler, and {compiler!r} was not found; install g++ or clang++, or set CXX")
     return [compiler, *own_flags, *_FLAGS]

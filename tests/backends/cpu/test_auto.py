@@ -1,5 +1,6 @@
 """Where "auto" runs the native kernel, and where it must keep to plain JAX."""
 
+import dataclasses
 import functools
 
 import jax
@@ -59,7 +60,7 @@ def test_keys_that_xla_divides_are_not_gathered_for_the_kernel(mesh):
     assert build.TARGET not in compiled.as_text()
     CASE.verify(compiled(q, data, batch))
     CASE.verify(attend(q, data, batch))
-    said = ja.explain(q, ja.KVCache.wrap(data), batch)
+    said = ja.explain(q, dataclasses.replace(CASE.cache(), data=data), batch)
     assert said.startswith("backend: xla") and "not cpu: the keys are on several devices" in said
 
 

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[3]
 
 # It asks the real compiler for macros. A build is the real library, written in two halves with a pause between them.
 STAND_IN = """#!/bin/sh
-case "$*" in *-dM*) exec {compiler} "$@" $CPU ;; esac
+case "$*" in *-dM*) exec {compiler} "$@" $CPU ;; *" -c "*) exit ;; esac
 for output; do :; done
 echo >>{folder}/builds
 head -c 5000 {library} >"$output"
@@ -78,7 +78,7 @@ def test_changed_sources_are_built_anew(builds, tmp_path, monkeypatch):
     monkeypatch.setattr(build, "SOURCES", copy)
     build.load()
     assert builds() == 1
-    (copy / "narrow.h").write_text("// changed")
+    (copy / "call.h").write_text("// changed")
     build.load()
     assert builds() == 2
 

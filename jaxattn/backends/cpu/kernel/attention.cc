@@ -3,9 +3,7 @@
 #include <mutex>
 #include <new>
 
-#include "narrow.h"
-#include "wide_floats.h"
-#include "wide_pairs.h"
+#include "tiles.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxattn {
@@ -14,14 +12,6 @@ namespace {
 namespace ffi = xla::ffi;
 
 constexpr int64_t kScoresPerThread = 8192;  // with less to do, a thread takes longer to wake than it saves
-
-void attend_split(const Call& call, Tile& tile, int split) {
-  if (tile.narrow) return narrow::attend(call, tile, split);
-  if constexpr (kHasMatrixUnit) {
-    if (wide::PairBlock::takes(call)) return wide::attend<wide::PairBlock>(call, tile, split);
-  }
-  wide::attend<wide::FloatBlock>(call, tile, split);
-}
 
 // The caller works too, and then waits only for tasks that have begun. So a busy pool delays nothing, and cannot
 // deadlock. A helper that starts after the call has ended finds no task, and touches nothing but this object.
@@ -47,7 +37,8 @@ class Queue {
  private:
   bool run(const Task& task) {
     try {
-      attend_split(call_, *task.tile, task.split);
+      auto attend = task.tile->narrow ? narrow::attend : wide::attend;
+      attend(call_, *task.tile, task.split);
       task.tile->end_split();
       return true;
     } catch (const std::bad_alloc&) {
@@ -70,7 +61,7 @@ void run(const Call& call, ffi::ThreadPool& pool) {
   call.finish_padding({0, call.requests[0].first_token});
   call.finish_padding({last.first_token + last.num_tokens, call.num_tokens});
 
-  std::deque<Tile> tiles = make_tiles(call, /*most_narrow_rows=*/wide::PairBlock::takes(call) ? 16 : 32);
+  std::deque<Tile> tiles = make_tiles(call);
   std::vector<Task> tasks = make_tasks(tiles);
   int64_t scores = 0;
   for (const Task& task : tasks) scores += task.scores;

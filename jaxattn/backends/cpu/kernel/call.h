@@ -94,9 +94,11 @@ struct Call {
   int64_t place_of(Row row) const { return token_of(row) * heads + head_of(row); }
   float scale_of(int request, int kv_head) const { return scales[int64_t{request} * kv_heads + kv_head]; }
 
-  void read_query(Row row, Chunk* result) const {
-    read_head(q_format, q + place_of(row) * k.width * bytes_of(q_format), k.width, result);
-  }
+  int query_bytes() const { return k.width * bytes_of(q_format); }
+  int out_bytes() const { return v.width * bytes_of(out_format); }
+  const char* query_of(Row row) const { return q + place_of(row) * query_bytes(); }
+  char* out_of(Row row) const { return out + place_of(row) * out_bytes(); }
+  void read_query(Row row, Chunk* result) const { read_head(q_format, query_of(row), k.width, result); }
 
   // Where one head of each key and of its value lies. Both are null if the page is outside the pool.
   void locate(int request, int kv_head, Range keys, const char** k_rows, const char** v_rows) const {
@@ -172,14 +174,13 @@ struct Call {
       decay = std::exp(sums.top - top);
       sums = {top, sums.total * decay + std::exp(sink - top), sums.weighted};
     }
-    int64_t place = place_of(row);
     float factor = decay * v_scale / (sums.total == 0 ? 1 : sums.total);
-    write_head(out_format, sums.weighted, factor, v.width, out + place * v.width * bytes_of(out_format));
-    lse[place] = sums.top + std::log(sums.total);
+    write_head(out_format, sums.weighted, factor, v.width, out_of(row));
+    lse[place_of(row)] = sums.top + std::log(sums.total);
   }
 
   void finish_padding(Range tokens) const {
-    int64_t token_bytes = int64_t{heads} * v.width * bytes_of(out_format);
+    int64_t token_bytes = int64_t{heads} * out_bytes();
     std::memset(out + tokens.begin * token_bytes, 0, tokens.size() * token_bytes);
     std::fill(lse + tokens.begin * heads, lse + tokens.end * heads, -kInfinity);
   }

@@ -51,7 +51,9 @@ INLINE uint16_t to_bfloat16(float x) {
 }
 
 INLINE Shorts load_bytes(const char* source) {
-#if JAXATTN_LANES == 8 && defined(__F16C__)  // GCC would take four instructions
+#if JAXATTN_LANES == 16 && defined(__AVX512F__)  // GCC would take four instructions
+  return (Shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
+#elif JAXATTN_LANES == 8 && defined(__F16C__)
   return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source)));
 #else
   return __builtin_convertvector(load<Bytes>(source), Shorts);

@@ -88,18 +88,29 @@ class Tile {
   std::unique_ptr<float[]> stored_;
 };
 
+// Each is compiled apart, on a core of its own.
+namespace narrow {
+void attend(const Call& call, Tile& tile, int split);
+}
+
+namespace wide {
+void attend(const Call& call, Tile& tile, int split);
+int least_rows(const Call& call);  // of a request's KV head, from which it is the faster
+}
+
 struct Task {
   Tile* tile;
   int split;
   int64_t scores;  // how many it computes, which stands for its cost
 };
 
-inline std::deque<Tile> make_tiles(const Call& call, int most_narrow_rows) {
+inline std::deque<Tile> make_tiles(const Call& call) {
+  int least_wide_rows = wide::least_rows(call);
   std::deque<Tile> tiles;
   for (int request = 0; request < call.num_requests; ++request) {
     int64_t rows = int64_t{call.requests[request].num_tokens} * call.group;
     if (rows == 0) continue;
-    if (rows <= most_narrow_rows) {
+    if (rows < least_wide_rows) {
       tiles.emplace_back(call, request, Range{0, call.kv_heads}, Range{0, rows}, true, true);
       continue;
     }

@@ -41,9 +41,8 @@ INLINE T load(const void* address) {
   return value;
 }
 
-// Into the second cache, which can await more lines at once than the first.
 INLINE void prefetch(const char* start, int bytes) {
-  _Pragma("GCC unroll 2") for (int line = 0; line < bytes; line += 64) __builtin_prefetch(start + line, 0, 2);
+  _Pragma("GCC unroll 2") for (int line = 0; line < bytes; line += 64) __builtin_prefetch(start + line);
 }
 
 INLINE float* scalars(Floats* vectors) { return reinterpret_cast<float*>(vectors); }

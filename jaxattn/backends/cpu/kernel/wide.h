@@ -62,6 +62,7 @@ class Panel {
     for (int part = 0; part * kLanes < rows_; ++part) {
       for (int i = 0; i < vectors; ++i) transpose(&weighted_[i * kLanes].parts[part], kVectors, &heads[i], vectors);
       for (int lane = 0; lane < kLanes && part * kLanes + lane < rows_; ++lane) {
+        prefetch(call_.out_of(row_ahead(part * kLanes + lane)), call_.out_bytes());
         Sums sums = {top_.parts[part][lane], total_.parts[part][lane], scalars(&heads[lane * vectors])};
         tile.deliver(split, row(part * kLanes + lane), sums);
       }
@@ -71,11 +72,18 @@ class Panel {
  private:
   Row row(int i) const { return {first_.request, first_.kv_head, first_.index + i}; }
 
+  // A KV head's rows lie far apart in the queries and the output, so the hardware does not fetch them ahead.
+  Row row_ahead(int i) const {
+    int64_t last = int64_t{call_.requests[first_.request].num_tokens} * call_.group - 1;
+    return {first_.request, first_.kv_head, std::min(first_.index + i + 16, last)};
+  }
+
   void read_queries() {
     int chunks = call_.k.chunks();
     std::vector<Chunk> heads(kLanes * chunks);
     for (int part = 0; part * kLanes < rows_; ++part) {
       for (int lane = 0; lane < kLanes && part * kLanes + lane < rows_; ++lane) {
+        prefetch(call_.query_of(row_ahead(part * kLanes + lane)), call_.query_bytes());
         call_.read_query(row(part * kLanes + lane), &heads[lane * chunks]);
       }
       for (int i = 0; i < 2 * chunks; ++i) {
@@ -143,7 +151,7 @@ class Panel {
 };
 
 template <typename Block>
-void attend(const Call& call, Tile& tile, int split) {
+void attend_with(const Call& call, Tile& tile, int split) {
   constexpr int kKeys = Block::kKeys, kRows = Panel<Block>::kRows;
   int kv_head = tile.kv_heads.begin;
   std::vector<Panel<Block>> panels;
