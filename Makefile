@@ -24,7 +24,7 @@ export UV_SYSTEM_CERTS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
 
-.PHONY: setup demo test test-long test-model test-mosaic test-gpu-code test-gpu lint docs test-floor test-install dry-run bench bench-peer peer clean
+.PHONY: setup demo test test-long test-model test-mosaic test-gpu-code test-gpu test-asan lint docs test-floor test-install dry-run bench bench-peer peer clean
 
 setup: $(VENV)/.flashinfer
 
@@ -49,6 +49,13 @@ test-gpu-code: $(VENV)/.flashinfer
 
 test-gpu: $(GPU_VENV)/.all
 	$(GPU_RUNNER) $(GPU_VENV)/bin/python $(PYTEST) --backends gpu -m on_gpu $(GPU_FILES) $(GPU_TESTS)
+
+# Python is not built with the sanitizer, so its runtime is loaded first, with the C++ library whose throws it watches.
+test-asan: $(VENV)/.flashinfer
+	CXX="g++ -g -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 $(QUICK) \
+		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		$(VENV)/bin/python $(PYTEST) --capture=sys --backends cpu -k "not memory" \
+		tests/backends/test_conformance.py tests/backends/cpu/test_kernel.py tests/attention/test_tree.py
 
 lint: $(VENV)/.flashinfer
 	$(VENV)/bin/ruff check .

@@ -128,8 +128,7 @@ def _compile(workload: Workload, inputs: dict[str, np.ndarray], compute: str, st
     """A model of the one operator."""
     ov = _import()
     parameters = [
-        ov.opset13.parameter([-1, *array.shape[1:]], _element_type(array), name=name)
-        for name, array in inputs.items()
+        ov.opset13.parameter([-1, *array.shape[1:]], _element_type(array), name=name) for name, array in inputs.items()
     ]
     longest = int(np.max(inputs["past_lens"] + workload.query_lens))
     constants = [ov.op.Constant(array) for array in _constants(workload, longest).values()]

@@ -1,1 +1,1 @@
-"""The backend in plain JAX, which runs on any platform and is tuned for CPUs."""
+"""The backend in plain JAX, which runs on any platform and needs no compiler but XLA."""

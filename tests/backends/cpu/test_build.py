@@ -23,7 +23,8 @@ tail -c +5001 {library} >>"$output"
 """
 ATTEND = """
 import numpy as np, jaxattn as ja
-q, cache, batch = np.ones((1, 1, 16), "f4"), ja.KVCache.wrap(np.full((1, 2, 4, 1, 16), 3, "f4")), ja.Batch([0, 1], [4], [[0]])
+q, batch = np.ones((1, 1, 16), "f4"), ja.Batch([0, 1], [4], [[0]])
+cache = ja.KVCache.wrap(np.full((1, 2, 4, 1, 16), 3, "f4"))
 print(ja.explain(q, cache, batch))
 assert (ja.paged_attention(q, cache, batch) == 3).all()
 """

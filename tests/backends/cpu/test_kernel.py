@@ -115,6 +115,8 @@ for keys in 2**6, 2**19:
     attend(q, cache, ja.Batch([0, 1, 41], [keys, keys // 4 + 40], table)).block_until_ready()
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[3], capture_output=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[3], capture_output=True, check=True
+    )
     before, after = map(int, done.stdout.split())
     assert after - before < 64 * 1024  # KiB
