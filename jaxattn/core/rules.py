@@ -45,7 +45,8 @@ def cap(name: str, value: Any) -> float | None:
         raise TypeError(f"{name} must be a Python number (static under jax.jit) or None, got {value!r}")
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be positive and finite, or None or 0 for off; got {value}")
-    return float(value) if value else None
+    # Past these bounds a cap changes no float32 result any further, but a score divided by it may leave that range.
+    return min(max(float(value), 1e-20), 1e20) if value else None
 
 
 def window(name: str, value: Any) -> Window:

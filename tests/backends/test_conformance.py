@@ -126,6 +126,11 @@ def test_every_option_without_a_cache(backend, kv_dtype):
     case.verify(case.varlen(backend, **OPTIONS["everything"]), **OPTIONS["everything"])
 
 
+@pytest.mark.parametrize("soft_cap", [1e-50, 1e39])
+def test_a_soft_cap_beyond_float32(backend, soft_cap):
+    Case([(1, 40), (20, 20)], dtype=finest(backend), **small(backend)).check(backend, soft_cap=soft_cap)
+
+
 @pytest.mark.parametrize("scale", [0.3, 0.0, -0.3])
 def test_any_scale(backend, scale):
     Case(MIXED, dtype=finest(backend), **small(backend)).check(backend, scale=scale)

@@ -66,10 +66,8 @@ def load() -> ctypes.CDLL:
     """
     command = _command()
     folder, stem = cache_folder() / "cpu", f"attention-{_fingerprint(command)}"
-    with contextlib.suppress(OSError):
-        for path in folder.glob(f"{stem}-*.so"):
-            if path.name == _name(stem, path):
-                return ctypes.CDLL(str(path))
+    if kept := _find(folder, stem):
+        return ctypes.CDLL(str(kept))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=folder)
@@ -78,7 +76,16 @@ def load() -> ctypes.CDLL:
         folder = Path(scratch.name)
     with scratch:  # other processes may be building too, and none must see half of a file
         draft = _build(command, Path(scratch.name))
-        return ctypes.CDLL(str(draft.replace(folder / _name(stem, draft))))
+        # Another machine may have a finished build mapped, and on a network file system replacing it would harm that.
+        return ctypes.CDLL(str(_find(folder, stem) or draft.replace(folder / _name(stem, draft))))
+
+
+def _find(folder: Path, stem: str) -> Path | None:
+    with contextlib.suppress(OSError):
+        for path in folder.glob(f"{stem}-*.so"):
+            if path.name == _name(stem, path):
+                return path
+    return None
 
 
 def _build(command: list[str], folder: Path) -> Path:
@@ -90,7 +97,11 @@ def _build(command: list[str], folder: Path) -> Path:
     with ThreadPoolExecutor() as threads:
         objects = list(threads.map(compile_one, sorted(SOURCES.glob("*.cc"))))
     library = folder / "draft.so"
-    _run([*command, "-shared", *objects, "-o", str(library)])
+    link = ["-shared", *objects, "-o", str(library)]
+    try:  # the process may have loaded an older C++ library than the compiler's, as conda's Python does
+        _run([*command, "-static-libstdc++", "-Wl,--exclude-libs,ALL", *link])
+    except BuildError:  # some systems have no static one
+        _run([*command, *link])
     return library
 
 

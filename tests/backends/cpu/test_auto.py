@@ -1,6 +1,5 @@
 """Where "auto" runs the native kernel, and where it must keep to plain JAX."""
 
-import dataclasses
 import functools
 
 import jax
@@ -60,8 +59,9 @@ def test_keys_that_xla_divides_are_not_gathered_for_the_kernel(mesh):
     assert build.TARGET not in compiled.as_text()
     CASE.verify(compiled(q, data, batch))
     CASE.verify(attend(q, data, batch))
-    said = ja.explain(q, dataclasses.replace(CASE.cache(), data=data), batch)
-    assert said.startswith("backend: xla") and "not cpu: the keys are on several devices" in said
+    said = []
+    jax.jit(lambda data: said.append(ja.explain(q, ja.KVCache.wrap(data), batch))).lower(data)
+    assert said[0].startswith("backend: xla") and "not cpu: the keys are on several devices" in said[0]
 
 
 @pytest.mark.parametrize("name", ["auto", "cpu"])

@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -59,6 +60,18 @@ def output(process):
 def test_a_build_is_kept(builds, tmp_path):
     assert build.load()[build.TARGET] and build.load()[build.TARGET]
     assert builds() == len(kept(tmp_path)) == 1
+
+
+def test_a_build_needs_no_cpp_library_from_the_process_if_the_compiler_has_a_static_one():
+    static = Path(build._run([*build._command(), "-print-file-name=libstdc++.a"]).strip())
+    assert (b"libstdc++.so" not in Path(build.load()._name).read_bytes()) == static.is_absolute()
+
+
+def test_a_whole_build_that_will_not_load_is_not_made_again(builds, monkeypatch):
+    monkeypatch.setattr(build.ctypes, "CDLL", mock.Mock(side_effect=OSError("failed to map segment")))
+    for _ in range(2):
+        assert build._register.__wrapped__() == "its kernel cannot be built or loaded (failed to map segment)"
+    assert builds() == 1
 
 
 def test_another_kind_of_cpu_gets_a_build_of_its_own(builds, tmp_path, monkeypatch):

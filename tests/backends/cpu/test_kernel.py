@@ -1,6 +1,6 @@
 """What the conformance suite leaves out: the code for other CPUs, the kernel's own thresholds, and its threads."""
 
-import shlex
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -38,7 +38,7 @@ def kernel(request):
     assert build.failure() is None
     with pytest.MonkeyPatch.context() as patch:
         if request.param:
-            patch.setenv("CXX", f"{shlex.quote(build._command()[0])} {VARIANTS[request.param]}")
+            patch.setenv("CXX", f"{os.environ.get('CXX', 'c++')} {VARIANTS[request.param]}")
             function = build.load()[build.TARGET]
             patch.setattr(build, "TARGET", f"{build.TARGET} with {request.param}")
             jax.ffi.register_ffi_target(build.TARGET, jax.ffi.pycapsule(function), platform="cpu")
@@ -73,6 +73,20 @@ class TestEachBuild:
         q = np.zeros((1, heads, 256), BF16)
         out = ja.varlen_attention(q, np.zeros_like(v), v, [0, 1], [0, 1], backend="cpu")
         np.testing.assert_array_equal(out.astype(F32), np.broadcast_to(v.astype(F32), q.shape))
+
+    def test_every_float16_is_read_exactly_and_results_are_rounded_to_nearest_even(self):
+        def passed_through(values, out_dtype):
+            v = values.reshape(1, -1, 256)
+            zeros = np.zeros_like(v)
+            return np.ravel(ja.varlen_attention(zeros, zeros, v, [0, 1], [0, 1], out_dtype=out_dtype, backend="cpu"))
+
+        halves = np.arange(2**16, dtype=np.uint16).view(F16)
+        with np.errstate(invalid="ignore", over="ignore"):
+            np.testing.assert_array_equal(passed_through(halves, F32), halves.astype(F32))
+            ties = halves.astype(F32) + np.spacing(halves / 2).astype(F32) * np.where(abs(halves) < 2**-13, 0.5, 1)
+            ties = ties.astype(F32)
+            for values in ties, np.nextafter(ties, F32.type(0)), np.nextafter(ties, 2 * ties), halves.astype(F32):
+                np.testing.assert_array_equal(passed_through(values, F16), values.astype(F16))
 
     @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
     @pytest.mark.parametrize("slope", [0.01, 0.2, -0.2])

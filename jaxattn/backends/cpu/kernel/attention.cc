@@ -68,7 +68,11 @@ void run(const Call& call, ffi::ThreadPool& pool) {
   int64_t threads = std::min({pool.num_threads(), static_cast<int64_t>(tasks.size()), scores / kScoresPerThread});
 
   auto queue = std::make_shared<Queue>(call, std::move(tasks));
-  for (int64_t i = 1; i < threads; ++i) pool.Schedule([queue] { queue->work(); });
+  try {
+    for (int64_t i = 1; i < threads; ++i) pool.Schedule([queue] { queue->work(); });
+  } catch (const std::bad_alloc&) {
+    // Fewer threads do the work. Leaving now would free the tiles under those that have started.
+  }
   queue->work();
   queue->wait();
 }

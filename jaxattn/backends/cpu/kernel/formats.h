@@ -1,11 +1,7 @@
 // The formats in which numbers are stored, and their exact widening to float32.
 #pragma once
 
-#include "vectors.h"
-
-#ifdef __F16C__
-#include <immintrin.h>
-#endif
+#include "float16.h"
 
 namespace jaxattn {
 
@@ -22,28 +18,7 @@ struct Chunk {
   Floats first, second;
 };
 
-typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
-
-INLINE Floats from_float16(Shorts bits) {
-#if JAXATTN_LANES == 16 && defined(__AVX512F__)
-  return _mm512_cvtph_ps((__m256i)bits);
-#elif JAXATTN_LANES == 8 && defined(__F16C__)
-  return _mm256_cvtph_ps((__m128i)bits);
-#else
-  typedef _Float16 Halves __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector((Halves)bits, Floats);
-#endif
-}
-
-INLINE uint16_t to_float16(float x) {
-#ifdef __F16C__
-  return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT);
-#else
-  _Float16 half = x;
-  return load<uint16_t>(&half);
-#endif
-}
 
 INLINE uint16_t to_bfloat16(float x) {
   uint32_t bits = load<uint32_t>(&x);
