@@ -32,6 +32,7 @@ ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
 }
 DTYPES = ("bfloat16", "float32")
+BACKENDS: tuple[ja.BackendName, ...] = ("cpu", "xla")
 PARTS = ("kernels", "scaling", "cascade", "bridge")
 
 
@@ -65,10 +66,10 @@ def scaling(rounds: int | None) -> bool:
     return report(*(Verdict(name, seconds[name] / seconds["base"], at_most=top) for name, top in limits.items()))
 
 
-def cascade(rounds: int) -> bool:
-    print("\n32 requests on a prefix of 8192 tokens, with 128 of their own, in bfloat16 on the xla backend")
-    arguments, attend = CASCADE.arguments(), jax.jit(functools.partial(CASCADE.attend, backend="xla"))
-    plain = ours(CASCADE, *arguments, backend="xla")
+def cascade(rounds: int, backend: ja.BackendName) -> bool:
+    print(f"\n32 requests on a prefix of 8192 tokens, with 128 of their own, in bfloat16 on the {backend} backend")
+    arguments, attend = CASCADE.arguments(), jax.jit(functools.partial(CASCADE.attend, backend=backend))
+    plain = ours(CASCADE, *arguments, backend=backend)
     calls = {"plain": plain, "cascade": lambda: attend(*arguments).block_until_ready()}
     check_agreement(calls["cascade"](), bridge.to_torch(calls["plain"]()))
     seconds = interleaved(calls, rounds)
@@ -77,14 +78,14 @@ def cascade(rounds: int) -> bool:
     return report(Verdict("cascade's speed-up", speedup, at_least=3))
 
 
-def bridging(rounds: int) -> bool:
-    print("\nthe bridge, in bfloat16 on the xla backend")
+def bridging(rounds: int, backend: ja.BackendName) -> bool:
+    print(f"\nthe bridge, in bfloat16 on the {backend} backend")
     workload = CPU_WORKLOADS["decode"]
     q, cache, batch = workload.arguments()
     tensors = [bridge.to_torch(x) for x in jax.tree.leaves((q, cache.data, batch))]
     calls = {
-        "jax": ours(workload, q, cache, batch, backend="xla"),
-        "torch": lambda: bridge.paged_attention(*tensors, backend="xla"),
+        "jax": ours(workload, q, cache, batch, backend=backend),
+        "torch": lambda: bridge.paged_attention(*tensors, backend=backend),
     }
     check_agreement(calls["jax"](), calls["torch"]())
     seconds = interleaved(calls, 20 * rounds)  # the difference is small, and the calls are short
@@ -189,9 +190,9 @@ def main() -> int:
     if "scaling" in args.parts:
         met.append(scaling(args.rounds))
     if "cascade" in args.parts:
-        met.append(cascade(args.rounds or MOST_ROUNDS))
+        met += [cascade(args.rounds or MOST_ROUNDS, backend) for backend in BACKENDS]
     if "bridge" in args.parts:
-        met.append(bridging(args.rounds or MOST_ROUNDS))
+        met += [bridging(args.rounds or MOST_ROUNDS, backend) for backend in BACKENDS]
     return 0 if all(met) else 1
 
 

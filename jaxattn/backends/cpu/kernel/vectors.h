@@ -119,35 +119,38 @@ INLINE Floats largest_lane(Floats x) {
   }
 }
 
-// exp(x) is `power * (1 + rest)`, where `power` is a power of two.
+// exp(x) is `power * 2^r`, where `power` is a power of two and |r| <= 1/2.
 struct Exponential {
-  Floats power, rest;
+  Floats power, r;
 };
 
 // For x < 88. Below -88 the power is exactly 0, and NaN gives NaN.
 INLINE Exponential exponential(Floats x) {
   constexpr float kRounder = 12582912.0f + 127;  // adding it leaves a whole number's biased exponent in the low bits
-  Floats twos = larger(splat(-127), x * 1.44269504f);
+  Floats twos = larger(splat(-88), x) * 1.44269504f;
   Floats whole = twos + kRounder;
-  Floats r = twos - (whole - kRounder);
-  Floats series = r * 1.54035304e-4f + 1.33335581e-3f;  // Taylor's series of 2^r, for |r| <= 1/2
-  series = series * r + 9.61812911e-3f;
-  series = series * r + 5.55041087e-2f;
-  series = series * r + 2.40226507e-1f;
-  series = series * r + 6.93147181e-1f;
-  return {(Floats)((Words)whole << 23), series * r};
+  return {(Floats)((Words)whole << 23), twos - (whole - kRounder)};
 }
 
 INLINE Floats exp(Floats x) {
-  auto [power, rest] = exponential(x);
-  return power * rest + power;
+  auto [power, r] = exponential(x);
+  Floats series = r * 1.32647269e-3f + 9.67151266e-3f;  // fitted to 2^r, with a relative error of 1e-7
+  series = series * r + 5.55073374e-2f;
+  series = series * r + 2.40222421e-1f;
+  series = series * r + 6.93146978e-1f;
+  return power * (series * r + 1.0f);
 }
 
 // By way of exp(x) - 1, which keeps its precision near 0, where a large soft cap puts every score.
 INLINE Floats tanh(Floats x) {
   Words sign = (Words)x & 0x80000000u;
-  auto [power, rest] = exponential((Floats)((Words)x ^ sign) * -2.0f);
-  Floats less_one = power * rest + (power - 1.0f);
+  auto [power, r] = exponential((Floats)((Words)x ^ sign) * -2.0f);
+  Floats series = r * 1.54035304e-4f + 1.33335581e-3f;  // Taylor's series of (2^r - 1) / r
+  series = series * r + 9.61812911e-3f;
+  series = series * r + 5.55041087e-2f;
+  series = series * r + 2.40226507e-1f;
+  series = series * r + 6.93147181e-1f;
+  Floats less_one = power * (series * r) + (power - 1.0f);
   return (Floats)((Words)(-less_one / (less_one + 2.0f)) ^ sign);
 }
 

@@ -37,6 +37,10 @@ class PairBlock {
   void read(const char* const* keys, const char* const* values, int count) {
     for (int first = 0; first < count; first += kChunk) {
       for (int i = 0; i < kChunk; ++i) {
+        if (int ahead = first + i + 8; ahead < count && keys[ahead]) {
+          prefetch(keys[ahead], call_.k.width * bytes_of(call_.kv_format));
+          prefetch(values[ahead], call_.v.width * bytes_of(call_.kv_format));
+        }
         read_pairs(keys[first + i], call_.k.width, &k_[(first + i) * k_chunks_]);
         read_pairs(values[first + i], call_.v.width, &v_rows_[i * v_chunks_]);
       }
