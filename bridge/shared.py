@@ -137,7 +137,7 @@ class SharedKVCache(CacheOwner, Lender):
         def allocate(kv: Any) -> KVCache:
             storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, None)
             pool, device = pages.pool_of(storage), dlpack.jax_device(storage.first.device)
-            zeros = functools.partial(jnp.zeros, pool.shape, pool.storage_dtype, device=device)
+            zeros = functools.partial(jnp.zeros, pool.shapes[0], pool.storage_dtype, device=device)
             data = zeros() if storage.second is None else (zeros(), zeros())
             return KVCache(data, *jax_scales(storage, pool), layout, pool.kv_axis, pool.dtype)
 

@@ -120,7 +120,7 @@ def as_stored(storage: Storage) -> tuple[list[torch.Tensor], Pool]:
         found = _row_major([fused], dataclasses.replace(pool, kv_axis=0))
     if not found:
         raise ValueError(
-            f"the cache has shape {pool.shape} and strides {tensors[0].stride()}, which is none of the layouts in "
+            f"the cache has shape {pool.shapes[0]} and strides {tensors[0].stride()}, which is none of the layouts in "
             "memory, and it is never copied. Pass the whole allocation with layer=, or allocate it contiguously."
         )
     tensors, pool = found

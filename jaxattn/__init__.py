@@ -4,9 +4,17 @@ from jaxattn import checkout as _checkout
 from jaxattn import driverless as _driverless
 from jaxattn import moved as _moved
 from jaxattn import quant
-from jaxattn.attention import cascade_attention, explain, keep_path, merge_states, paged_attention, varlen_attention
+from jaxattn.attention import (
+    cascade_attention,
+    explain,
+    keep_path,
+    merge_states,
+    mla_attention,
+    paged_attention,
+    varlen_attention,
+)
 from jaxattn.backends.registry import BackendName
-from jaxattn.cache import Batch, KVCache, swap_pages
+from jaxattn.cache import Batch, KVCache, LatentCache, swap_pages
 from jaxattn.core.sharding import CacheSharding
 
 __all__ = [
@@ -14,10 +22,12 @@ __all__ = [
     "Batch",
     "CacheSharding",
     "KVCache",
+    "LatentCache",
     "cascade_attention",
     "explain",
     "keep_path",
     "merge_states",
+    "mla_attention",
     "paged_attention",
     "quant",
     "swap_pages",

@@ -1,7 +1,6 @@
 """A cache in Torch tensors: its geometry, and writing to it."""
 
 import dataclasses
-import functools
 from typing import Self
 
 import torch
@@ -12,12 +11,11 @@ from jaxattn.core.pool import Pool
 from jaxattn.torch_common import dtypes, values
 from jaxattn.torch_common.arguments import Storage
 
-_pool = functools.lru_cache(maxsize=256)(Pool.from_shape)
-
 
 def pool_of(storage: Storage) -> Pool:
     dtype = dtypes.numpy_dtype(storage.dtype)
-    return _pool(tuple(storage.first.shape), dtype, storage.layout, storage.kv_axis)
+    data = storage.first if storage.second is None else (storage.first, storage.second)
+    return Pool.of(data, dtype, storage.layout, storage.kv_axis)
 
 
 def scales_of(storage: Storage, pool: Pool) -> tuple[torch.Tensor, torch.Tensor]:

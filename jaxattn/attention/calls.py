@@ -5,11 +5,10 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxattn.attention.problems import paged_problem, varlen_problem
+from jaxattn.attention.problems import check_indices, latent_problem, paged_problem, varlen_problem
 from jaxattn.backends import dispatch
 from jaxattn.backends.registry import BackendName
-from jaxattn.cache import Batch, KVCache
-from jaxattn.core import checks
+from jaxattn.cache import Batch, KVCache, LatentCache
 from jaxattn.core.checks import Floats, Indices
 from jaxattn.core.options import OPTIONS, VARLEN_OPTIONS, pick
 from jaxattn.core.rules import Window
@@ -19,25 +18,31 @@ class _CommonKeywords(TypedDict, total=False):
     """For type checkers: the keywords of the overloads, which tell the result's type from `return_lse`."""
 
     causal: bool
-    scale: Floats | None
     sliding_window: int | None
     window: Window | None
     soft_cap: float | None
     alibi_slopes: Floats | None
     sinks: Floats | None
     q_scale: Floats | None
+    key_ranges: Indices | None
+    mask: ArrayLike | None
     out_dtype: DTypeLike | None
     batch_invariant: bool
     backend: BackendName
 
 
-class PagedKeywords(_CommonKeywords, total=False):
+class LatentKeywords(_CommonKeywords, total=False):
     tree_mask: ArrayLike | None
     tree_positions: Indices | None
     layer: ArrayLike | None
 
 
+class PagedKeywords(LatentKeywords, total=False):
+    scale: Floats | None
+
+
 class VarlenKeywords(_CommonKeywords, total=False):
+    scale: Floats | None
     k_scale: Floats
     v_scale: Floats
 
@@ -69,6 +74,8 @@ def paged_attention(
     q_scale: Floats | None = None,
     tree_mask: ArrayLike | None = None,
     tree_positions: Indices | None = None,
+    key_ranges: Indices | None = None,
+    mask: ArrayLike | None = None,
     layer: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
     return_lse: bool = False,
@@ -94,6 +101,10 @@ def paged_attention(
         tree_mask: bool `[T, n]`, with `n` up to 64: which of its request's new tokens each new token sees, in place
             of the causal rule. A request with more than `n` new tokens stays causal.
         tree_positions: `[T]`, for a window or ALiBi. By default a token comes just after the new ones that it sees.
+        key_ranges: `[T, 2]`: row `t` sees its request's keys `begin <= j < end`, in place of the causal rule. It
+            excludes windows and the other masks. `Batch.key_ranges` makes those of chunks and image spans.
+        mask: bool `[T, max_keys]`: whether row `t` sees its request's key `j`, likewise. As uint8, it holds 8 keys in
+            a byte, lowest bit first.
         layer: Which layer of a stacked cache to read. It may be traced.
         out_dtype: The default is `q`'s dtype, or bfloat16 for fp8 queries.
         return_lse: Also return the natural logarithm of each softmax's denominator, float32 `[T, Hq]`.
@@ -101,7 +112,7 @@ def paged_attention(
         backend: `"auto"`, `"mosaic"`, `"triton"`, `"cpu"`, `"xla"`, `"mosaic-interpret"` or `"triton-interpret"`.
 
     Returns:
-        `out` of shape `[T, Hq, D]`, or `(out, lse)`. Padding rows and rows that see no key are 0.
+        `out` of shape `[T, Hq, Dv]`, or `(out, lse)`. Padding rows and rows that see no key are 0.
 
     Examples:
         A request decodes its third token. Its query is zero, so it takes the mean of the three values.
@@ -115,10 +126,7 @@ def paged_attention(
     """
     given = pick(locals(), OPTIONS)
     problem = paged_problem(q, cache, batch, layer=layer, **given)
-    if checks.checking():
-        batch._check(cache, problem.lengths.num_tokens, problem.mask.left)
-    if checks.checking() or not checks.is_traced(batch):
-        batch._check_shards(cache, problem.lengths.num_tokens)
+    check_indices(problem, cache, batch)
     return dispatch.attend(backend, problem)
 
 
@@ -170,6 +178,8 @@ def varlen_attention(
     alibi_slopes: Floats | None = None,
     sinks: Floats | None = None,
     q_scale: Floats | None = None,
+    key_ranges: Indices | None = None,
+    mask: ArrayLike | None = None,
     k_scale: Floats = 1.0,
     v_scale: Floats = 1.0,
     out_dtype: DTypeLike | None = None,
@@ -182,14 +192,14 @@ def varlen_attention(
     Args:
         q: `[T, Hq, D]`.
         k: `[total_keys, Hkv, D]`, in any dtype that a cache can have, fp8 included.
-        v: The values, with the shape and dtype of `k`.
+        v: `[total_keys, Hkv, Dv]`, in the dtype of `k`.
         query_start_loc: `[B + 1]`. Request `b` owns the rows of `q` from entry `b` up to entry `b + 1`.
         key_start_loc: `[B + 1]`. The same for the rows of `k` and `v`.
         k_scale: One number, which multiplies `k`.
         v_scale: One number, which multiplies `v`.
 
     Returns:
-        `out` of shape `[T, Hq, D]`, or `(out, lse)`.
+        `out` of shape `[T, Hq, Dv]`, or `(out, lse)`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -202,8 +212,17 @@ def varlen_attention(
     return dispatch.attend(backend, problem)
 
 
-def explain(q: ArrayLike, cache: KVCache, batch: Batch, *, backend: BackendName = "auto", **options: Any) -> str:
+def explain(
+    q: ArrayLike | tuple[ArrayLike, ArrayLike],
+    cache: KVCache | LatentCache,
+    batch: Batch,
+    *,
+    backend: BackendName = "auto",
+    **options: Any,
+) -> str:
     """Say which backend `paged_attention` would run with these arguments, and why each other would not.
+
+    With a `LatentCache` it answers for `mla_attention`, and `q` is the pair `(q_latent, q_rope)`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -211,4 +230,8 @@ def explain(q: ArrayLike, cache: KVCache, batch: Batch, *, backend: BackendName 
         >>> explain(jnp.zeros((1, 4, 16)), cache, batch, backend="xla").splitlines()[0]
         'backend: xla (named by backend)'
     """
-    return dispatch.explain(backend, paged_problem(q, cache, batch, **options))
+    if not isinstance(cache, LatentCache):
+        return dispatch.explain(backend, paged_problem(q, cache, batch, **options))  # type: ignore[arg-type]
+    if not isinstance(q, tuple) or len(q) != 2:
+        raise TypeError(f"with a LatentCache, q must be the pair (q_latent, q_rope), got {type(q).__name__}")
+    return dispatch.explain(backend, latent_problem(*q, cache, batch, **options))

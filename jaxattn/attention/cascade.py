@@ -60,8 +60,8 @@ def cascade_attention(q: ArrayLike, cache: KVCache, batch: Batch, group_start_lo
         batch: Every request whole, with the shared pages in its table.
         group_start_loc: `[G + 1]`. Group `g` is the requests from entry `g` up to entry `g + 1`. Any other request is
             in no group.
-        **options: Those of `paged_attention`. Windows, ALiBi, a `q_scale` for each request and `batch_invariant` are
-            refused.
+        **options: Those of `paged_attention`. Windows, `key_ranges`, `mask`, ALiBi, a `q_scale` for each request and
+            `batch_invariant` are refused.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -73,6 +73,7 @@ def cascade_attention(q: ArrayLike, cache: KVCache, batch: Batch, group_start_lo
     parsed, sharding = whole.options, cache.sharding
     for name, used in {
         "a window": whole.mask.left is not None,
+        "key_ranges or a mask": whole.mask.ranged,
         "alibi_slopes": parsed.alibi_slopes is not None,
         "a q_scale for each request": parsed.q_scale is not None and parsed.q_scale.ndim,
         "batch_invariant": parsed.batch_invariant,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.cache.batch import Batch
-from jaxattn.cache.kv_cache import KVCache
+from jaxattn.cache.paged import PagedCache, check_is_cache
 from jaxattn.core import checks, placement, rules
 from jaxattn.core.checks import Indices
 from jaxattn.core.hoist import hoisted
@@ -57,26 +57,27 @@ def _table(left: int | None, lengths: Lengths, mask: jax.Array, positions: jax.A
     return jnp.column_stack(rows)
 
 
-def keep_path(cache: KVCache, batch: Batch, path: Indices) -> KVCache:
+def keep_path[Cache: PagedCache](cache: Cache, batch: Batch, path: Indices) -> Cache:
     """After a tree has been verified, move the accepted tokens' keys and values up to the context, in every layer.
 
     A request's length afterwards is its earlier tokens plus the accepted ones.
 
     Args:
-        cache: The cache that holds the tree.
+        cache: The `KVCache` or `LatentCache` that holds the tree.
         batch: The batch that the tree was written with.
         path: `[B, n]`: each request's accepted tokens in order, by their index among its new tokens, and then -1.
 
     Examples:
         Of three drafts in slots 1 to 3, the first and the last are accepted.
 
+        >>> from jaxattn import KVCache
         >>> kv = jnp.arange(4.0)[:, None, None] * jnp.ones((4, 1, 16))
         >>> cache = KVCache.zeros(1, 8, 1, 16).write(kv, kv, slots=[0, 1, 2, 3])
         >>> cache = keep_path(cache, Batch.from_lengths([3], [4], [[0]]), path=[[0, 2]])
         >>> cache.read([0, 1, 2])[0][:, 0, 0].tolist()
         [0.0, 1.0, 3.0]
     """
-    checks.instance("cache", cache, KVCache)
+    check_is_cache("cache", cache)
     checks.instance("batch", batch, Batch)
     chosen = checks.indices("path", path, 2)
     if len(chosen) != batch.num_requests:

@@ -121,8 +121,7 @@ def _with_something_to_index(problem: Problem) -> Problem:
     pages, table = problem.pages, problem.block_table
     if not pages.pool.num_pages:
         pool = dataclasses.replace(pages.pool, num_pages=1)
-        data = jax.tree.map(lambda x: jnp.zeros(pool.shape, x.dtype), pages.data)
-        pages = dataclasses.replace(pages, data=data, pool=pool)
+        pages = dataclasses.replace(pages, data=pool.allocate(), pool=pool)
     if table is not None and not table.size:
         table = jnp.zeros((len(table), 1), jnp.int32)
     return dataclasses.replace(problem, pages=pages, block_table=table)

@@ -31,7 +31,7 @@ class Pages:
 
     data: PoolData
     k_scale: jax.Array  # f32 [] or [num_layers]
-    v_scale: jax.Array
+    v_scale: jax.Array  # the same as `k_scale` in a latent pool
     layer: jax.Array | None  # int32 []
     pool: Pool = static_field()
     sharding: CacheSharding | None = static_field(None)
@@ -44,6 +44,12 @@ class Pages:
     @property
     def v_array(self) -> jax.Array:
         return self.pool.v.array_in(self.data)
+
+    @property
+    def half_arrays(self) -> tuple[jax.Array, jax.Array]:
+        """The array in which each of `pool.halves` lies."""
+        first, second = self.pool.halves
+        return first.array_in(self.data), second.array_in(self.data)
 
     @property
     def layer_index(self) -> jax.Array | int:
@@ -65,6 +71,12 @@ class Problem:
     lengths: Lengths
     mask: Mask
     options: Options[jax.Array, np.dtype]
+    q_rope: jax.Array | None = None  # [T, Hq, R] in q's dtype, for a latent pool: it meets `pool.rope`, as q `pool.k`
+
+    @property
+    def whole_q(self) -> jax.Array:
+        """`[T, Hq, pool.head_dim]`, for a backend that can afford the copy."""
+        return self.q if self.q_rope is None else jnp.concatenate([self.q, self.q_rope], axis=-1)
 
     @property
     def group(self) -> int:

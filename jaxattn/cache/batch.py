@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.cache import tables
+from jaxattn.cache import ranges, tables
 from jaxattn.core import checks, placement, rules
 from jaxattn.core.checks import Indices
 from jaxattn.core.lengths import Lengths
@@ -17,7 +17,7 @@ from jaxattn.core.metadata import check_batch
 from jaxattn.core.serialisation import exportable
 
 if TYPE_CHECKING:
-    from jaxattn.cache.kv_cache import KVCache
+    from jaxattn.cache.paged import PagedCache
 
 _FIELDS = ("query_start_loc", "seq_lens", "block_table")
 
@@ -185,6 +185,35 @@ class Batch:
         page_size = checks.static_int("page_size", page_size, minimum=1)
         return _slots(self, checks.static_int("num_tokens", num_tokens, minimum=0), page_size)
 
+    def key_ranges(
+        self,
+        num_tokens: int,
+        *,
+        sliding_window: int | None = None,
+        chunk: int | None = None,
+        spans: Indices | None = None,
+    ) -> jax.Array:
+        """int32 `[num_tokens, 2]`, for the option `key_ranges`: the keys `[begin, end)` that each query row sees.
+
+        A row sees the keys up to its own, and the rest of the span that it is in. A window and a chunk limit both.
+
+        Args:
+            num_tokens: `T`, the number of query rows. Padding rows get `[0, 0]`.
+            sliding_window: A row sees no key that is this far before its own, or further.
+            chunk: A row sees only its own chunk, where chunks of this many positions start at position 0.
+            spans: `[B, n, 2]`, or a list of pairs for each request: runs of positions `[begin, end)` whose tokens all
+                see each other, such as an image's. Pad with `[0, 0]`. A step must not end inside a span.
+
+        Examples:
+            >>> batch = Batch.from_lengths([4], [6], [[0]])
+            >>> batch.key_ranges(4, chunk=3).tolist()
+            [[0, 3], [3, 4], [3, 5], [3, 6]]
+            >>> batch.key_ranges(4, spans=[[(2, 5)]]).tolist()
+            [[0, 5], [0, 5], [0, 5], [0, 6]]
+        """
+        lengths = self._lengths(checks.static_int("num_tokens", num_tokens, minimum=0))
+        return ranges.key_ranges(lengths, sliding_window, chunk, spans)
+
     def _slots_at(self, request: jax.Array, position: jax.Array, real: jax.Array, page_size: int) -> jax.Array:
         if not self.block_table.size:
             return jnp.full_like(position, -1)
@@ -199,7 +228,9 @@ class Batch:
     def _lengths(self, num_tokens: int = rules.INT32_MAX, max_keys: int = rules.INT32_MAX) -> Lengths:
         return Lengths(self.query_start_loc, self.seq_lens, None, num_tokens, min(max_keys, rules.INT32_MAX))
 
-    def validate(self, cache: "KVCache", *, num_tokens: int | None = None, sliding_window: int | None = None) -> None:
+    def validate(
+        self, cache: "PagedCache", *, num_tokens: int | None = None, sliding_window: int | None = None
+    ) -> None:
         """Raise a `ValueError` that names the first request whose rows or pages do not exist.
 
         It reads the values on the host. Inside `jax.jit`, set `JAXATTN_CHECK=1` instead.
@@ -215,16 +246,21 @@ class Batch:
         self._check(cache, num_tokens, left)
         self._check_shards(cache, num_tokens)
 
-    def _check_shards(self, cache: "KVCache", num_tokens: int | None) -> None:
+    def _check_shards(self, cache: "PagedCache", num_tokens: int | None) -> None:
         if cache.sharding and cache.sharding.pages:
             check = functools.partial(cache.sharding.check_batch, cache._pool, num_tokens)
             checks.on_host(check, self.query_start_loc, self.seq_lens, self.block_table)
 
-    def _check(self, cache: "KVCache", num_tokens: int | None, left: int | None) -> None:
-        check = functools.partial(
-            check_batch, num_pages=cache.num_pages, page_size=cache.page_size, num_tokens=num_tokens, left=left
-        )
-        checks.on_host(check, self.query_start_loc, self.seq_lens, self.block_table)
+    def _check(
+        self, cache: "PagedCache", num_tokens: int | None, left: int | None, key_ranges: jax.Array | None = None
+    ) -> None:
+        sizes: dict[str, Any] = {"num_pages": cache.num_pages, "page_size": cache.page_size, "num_tokens": num_tokens}
+
+        def check(starts: np.ndarray, lens: np.ndarray, table: np.ndarray, ranges: np.ndarray | None = None) -> None:
+            check_batch(starts, lens, table, **sizes, left=left, key_ranges=ranges)
+
+        optional = () if key_ranges is None else (key_ranges,)
+        checks.on_host(check, self.query_start_loc, self.seq_lens, self.block_table, *optional)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -1,7 +1,6 @@
 """Allocate a pool's arrays, or work out the format and the sharding of arrays that exist."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,44 +10,43 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxattn.core import checks, fp8, placement, rules
+from jaxattn.core import checks, fp8, placement
 from jaxattn.core.checks import Floats
 from jaxattn.core.pool import CACHE_DTYPES, Pool, PoolData
 from jaxattn.core.sharding import CacheSharding
 
 
-def allocate(pool: Pool) -> PoolData:
-    zeros = functools.partial(jnp.zeros, pool.shape, pool.storage_dtype)
-    return (zeros(), zeros()) if pool.kv_axis is None else zeros()
-
-
-def allocate_sharded(
-    pool: Pool, sharding: CacheSharding, k_scale: jax.Array, v_scale: jax.Array
-) -> tuple[PoolData, jax.Array, jax.Array]:
+def allocate(
+    pool: Pool, sharding: CacheSharding | None, scales: Sequence[jax.Array]
+) -> tuple[PoolData, Sequence[jax.Array]]:
     """Each device makes its own part of the data, and gets a copy of the scales."""
+    if sharding is None:
+        return pool.allocate(), scales
     pool = dataclasses.replace(pool, num_kv_heads=pool.num_kv_heads * sharding._copies)
     divided = NamedSharding(sharding.mesh, sharding.spec(pool))
     whole = NamedSharding(sharding.mesh, PartitionSpec())
-    make = jax.jit(lambda k, v: (allocate(pool), k, v), out_shardings=(divided, whole, whole))
-    data, k, v = make(*(scale if checks.is_traced(scale) else np.asarray(scale) for scale in (k_scale, v_scale)))
-    return data, jnp.asarray(k), jnp.asarray(v)
+    make = jax.jit(lambda scales: (pool.allocate(), scales), out_shardings=(divided, whole))
+    data, placed = make([scale if checks.is_traced(scale) else np.asarray(scale) for scale in scales])
+    return data, [jnp.asarray(scale) for scale in placed]
 
 
 def parse_data(
-    data: ArrayLike | Sequence[ArrayLike], layout: str, kv_axis: int | None, dtype: DTypeLike | None
-) -> tuple[PoolData, Pool]:
-    """A caller's array or pair, as a cache stores it, and its geometry."""
+    data: ArrayLike | Sequence[ArrayLike], dtype: DTypeLike | None, halves: tuple[str, str]
+) -> tuple[PoolData, np.dtype]:
+    """A caller's array or pair, as a cache stores it, and its number format. `halves` names a pair's arrays."""
     is_pair = isinstance(data, tuple | list)
     arrays: list[Any] = list(data) if isinstance(data, tuple | list) else [data]
     if (is_pair and len(arrays) != 2) or not all(hasattr(array, "dtype") for array in arrays):
         found = ", ".join(type(array).__name__ for array in arrays)
-        raise TypeError(f"data must be an array or a (k, v) pair of arrays, got {found}")
-    kv_axis = rules.kv_axis_of("data", kv_axis, is_pair=is_pair)
+        raise TypeError(f"data must be an array or a ({', '.join(halves)}) pair of arrays, got {found}")
     k, v = arrays[0], arrays[-1]
-    if (k.shape, k.dtype) != (v.shape, v.dtype):
-        raise ValueError(f"data's k and v must be alike, got {k.dtype}{k.shape} and {v.dtype}{v.shape}")
-    pool = Pool.from_shape(k.shape, _parse_format(k.dtype, dtype), layout, kv_axis)
-    if k.dtype != pool.storage_dtype:
+    if (k.shape[:-1], k.dtype) != (v.shape[:-1], v.dtype):
+        raise ValueError(
+            f"data's {' and '.join(halves)} must be alike but for their last axis, "
+            f"got {k.dtype}{k.shape} and {v.dtype}{v.shape}"
+        )
+    number_format = _parse_format(k.dtype, dtype)
+    if k.dtype in fp8.FORMATS:
         if checks.is_traced(arrays):
             raise TypeError(
                 f"data is a traced {k.dtype} array, and reinterpreting it inside jax.jit would copy it; "
@@ -56,7 +54,7 @@ def parse_data(
             )
         arrays = [array.view(np.uint8) for array in arrays]
     arrays = [jnp.asarray(array) if isinstance(array, np.ndarray) else array for array in arrays]
-    return (arrays[0], arrays[1]) if is_pair else arrays[0], pool
+    return (arrays[0], arrays[1]) if is_pair else arrays[0], number_format
 
 
 def sharding_of(array: Any, pool: Pool, given: Any) -> CacheSharding | None:
@@ -70,7 +68,7 @@ def sharding_of(array: Any, pool: Pool, given: Any) -> CacheSharding | None:
     wanted = NamedSharding(sharding.mesh, sharding.spec(pool))
     if sharding._copies > 1 or (actual and not wanted.is_equivalent_to(actual, array.ndim)):
         raise ValueError(f"data must be divided as {wanted.spec} already, since moving it would copy it; got {actual}")
-    has_copies = isinstance(given, CacheSharding) and pool.num_kv_heads == given.size(given.heads)
+    has_copies = isinstance(given, CacheSharding) and pool.num_kv_heads == given.size(given._kv_heads(pool))
     return given if has_copies else sharding  # another cache's sharding says how often its data repeats each head
 
 
@@ -85,8 +83,7 @@ def _parse_format(stored: np.dtype, dtype: DTypeLike | None) -> np.dtype:
     return stored
 
 
-def parse_scales(pool: Pool, k_scale: Floats, v_scale: Floats) -> tuple[jax.Array, jax.Array]:
+def parse_scale(pool: Pool, name: str, scale: Floats) -> jax.Array:
     shapes = [()] if pool.num_layers is None else [(), (pool.num_layers,)]
-    k = checks.floats("k_scale", k_scale, shapes, positive=True)
-    v = checks.floats("v_scale", v_scale, shapes, positive=True)
-    return jnp.copy(k), jnp.copy(v)  # donating the cache must not free the caller's array, or one array twice
+    # Donating the cache must not free the caller's array, or one array twice.
+    return jnp.copy(checks.floats(name, scale, shapes, positive=True))

@@ -22,7 +22,7 @@ class Place(NamedTuple):
     @property
     def head_axis(self) -> int:
         """In `[layers, n, *page]`."""
-        return 3 if self.pool.layout == "NHD" else 2
+        return 3 if self.pool.tokens_first else 2
 
 
 def without_mesh() -> contextlib.AbstractContextManager[Any]:
@@ -60,7 +60,7 @@ def _pages(pool: Pool, first_page: Any, pages: jax.Array) -> indexing.Index:
 def _slots(pool: Pool, first_page: Any, slots: jax.Array, layer: Any = None) -> indexing.Index:
     """Without a `layer`, the index selects `[layers, T, Hkv, D]`."""
     if layer is None:
-        layer = jnp.arange(pool.size("layer")).reshape(-1, *[1] * (1 if pool.layout == "NHD" else 2))
+        layer = jnp.arange(pool.size("layer")).reshape(-1, *[1] * (1 if pool.tokens_first else 2))
     return indexing.slot_index(pool, layer, slots - first_page * pool.page_size)
 
 
@@ -72,7 +72,7 @@ def take_pages(src: Place, dst: Place, data: PoolData, pairs: jax.Array) -> tupl
     if src.pool.num_kv_heads != dst.pool.num_kv_heads:  # one has copies of its heads
         heads = jnp.arange(dst.pool.num_kv_heads) * src.pool.num_kv_heads // dst.pool.num_kv_heads
         k, v = (_whole(src, x).take(heads, src.head_axis) for x in (k, v))
-    if src.pool.layout != dst.pool.layout:
+    if src.pool.tokens_first != dst.pool.tokens_first:
         k, v = k.swapaxes(2, 3), v.swapaxes(2, 3)
     return jnp.where((source >= 0) & (source < src.pool.num_pages), target, -1), k, v
 

@@ -3,16 +3,18 @@
 Every index covers a prefix of the array's axes. Anything else makes XLA transpose, and so copy, the whole pool.
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxattn.core.pool import Pool, PoolData
+from jaxattn.core.pool import Pool, PoolData, first_array
 
 type Index = Mapping[str, ArrayLike]
+type Halves = tuple[jax.Array, jax.Array]
 
 
 def _coordinates(pool: Pool, index: Index) -> jax.Array:
@@ -32,14 +34,14 @@ def gather(pool: Pool, array: jax.Array, index: Index) -> jax.Array:
     return lax.gather(array, at, dims, (1,) * depth + rest, mode="fill", fill_value=0)
 
 
-def gather_runs(pool: Pool, array: jax.Array, index: Index, length: int) -> jax.Array:
-    """`[Hkv, n * length, D]`: for each of `n` indices, `length` tokens of one page. Outside the pool they are zeros."""
+def _gather_runs(pool: Pool, array: jax.Array, index: Index, length: int) -> jax.Array:
     at = _coordinates(pool, {**index, "head": 0})
-    outer = tuple(range(array.ndim - 3))
     sizes = {"token": length, "head": pool.num_kv_heads, "dim": array.shape[-1]}
-    dims = lax.GatherDimensionNumbers((1, 2, 3), outer, tuple(range(array.ndim - 1)))
+    kept = [axis for axis in pool.axes if axis in sizes]
+    dropped = tuple(i for i, axis in enumerate(pool.axes) if axis not in sizes)
+    dims = lax.GatherDimensionNumbers(tuple(range(1, len(kept) + 1)), dropped, tuple(range(array.ndim - 1)))
     runs = lax.gather(array, at, dims, tuple(sizes.get(axis, 1) for axis in pool.axes), mode="fill", fill_value=0)
-    by_head = jnp.moveaxis(runs, 2 if pool.layout == "NHD" else 1, 0)
+    by_head = runs if pool.latent else jnp.moveaxis(runs, 1 + kept.index("head"), 0)
     return by_head.reshape(pool.num_kv_heads, -1, array.shape[-1])
 
 
@@ -56,23 +58,45 @@ def scatter(pool: Pool, array: jax.Array, index: Index, values: jax.Array) -> ja
 def slot_index(pool: Pool, layer: ArrayLike, slots: jax.Array) -> Index:
     """The index that selects `[T, Hkv, D]` for `slots`, once "kv" is added. A negative slot is outside the pool."""
     page, token = jnp.divmod(slots, pool.page_size)
-    if pool.layout == "NHD":
+    if pool.tokens_first:
         return {"layer": layer, "page": page, "token": token}
     return {"layer": layer, "page": page[:, None], "head": jnp.arange(pool.num_kv_heads), "token": token[:, None]}
 
 
 def page_index(pool: Pool, pages: jax.Array) -> Index:
     """The index that selects `[layers, n, *page]` for `pages`, once "kv" is added."""
-    return {"layer": jnp.arange(pool.size("layer"))[:, None], "page": pages[None]}
+    layers = jnp.arange(pool.size("layer"))[:, None]
+    if "head" in pool.axes[:-3]:  # a page's heads lie apart
+        return {"layer": layers[..., None], "page": pages[None, :, None], "head": jnp.arange(pool.num_kv_heads)}
+    return {"layer": layers, "page": pages[None]}
 
 
-def gather_kv(pool: Pool, data: PoolData, index: Index) -> tuple[jax.Array, jax.Array]:
-    k, v = pool.k.array_in(data), pool.v.array_in(data)
-    return gather(pool, k, {**index, "kv": 0}), gather(pool, v, {**index, "kv": 1})
+def _halves(pool: Pool, data: PoolData, index: Index, read: Callable[[jax.Array, Index], jax.Array]) -> Halves:
+    if pool.kv_axis == -1:
+        rows = read(first_array(data), index)
+        return rows[..., : pool.widths[0]], rows[..., pool.widths[0] :]
+    first, second = (read(half.array_in(data), {**index, "kv": i}) for i, half in enumerate(pool.halves))
+    return first, second
+
+
+def gather_runs(pool: Pool, data: PoolData, index: Index, length: int) -> Halves:
+    """`[Hkv, n * length, D]`: for each of `n` indices, `length` tokens of one page. Outside the pool they are zeros."""
+    return _halves(pool, data, index, lambda array, index: _gather_runs(pool, array, index, length))
+
+
+def gather_kv(pool: Pool, data: PoolData, index: Index) -> Halves:
+    """Those of a latent pool get an axis for their one head."""
+    first, second = _halves(pool, data, index, functools.partial(gather, pool))
+    return (first[..., None, :], second[..., None, :]) if pool.latent else (first, second)
 
 
 def scatter_kv(pool: Pool, data: PoolData, index: Index, k: jax.Array, v: jax.Array) -> PoolData:
+    """The inverse of `gather_kv`."""
+    if pool.latent:
+        k, v = k[..., 0, :], v[..., 0, :]
     if isinstance(data, tuple):
         return scatter(pool, data[0], index, k), scatter(pool, data[1], index, v)
+    if pool.kv_axis == -1:
+        return scatter(pool, data, index, jnp.concatenate([k, v], axis=-1))
     data = scatter(pool, data, {**index, "kv": 0}, k)
     return scatter(pool, data, {**index, "kv": 1}, v)

@@ -27,8 +27,9 @@ def check_batch(
     page_size: int,
     num_tokens: int | None,
     left: int | None,
+    key_ranges: np.ndarray | None = None,
 ) -> None:
-    """Each request's rows and pages must exist. With a window that reaches `left`, the pages behind it may be -1."""
+    """Each request's rows and pages must exist. Those behind a window that reaches `left`, or its ranges, may be -1."""
     check_offsets("query_start_loc", starts, num_tokens)
     seq_lens, columns = seq_lens.astype(np.int64), np.arange(table.shape[1])
     capacity = len(columns) * page_size
@@ -38,9 +39,12 @@ def check_batch(
             f"(block_table has {len(columns)} columns, and pages hold {page_size} tokens)"
         )
     used = columns * page_size < seq_lens[:, None]
-    if left is not None:
-        first_seen = seq_lens - np.diff(starts) - left
-        used &= (table != -1) | (columns >= first_seen[:, None] // page_size)
+    first_seen = np.zeros_like(seq_lens) if left is None else seq_lens - np.diff(starts) - left
+    if key_ranges is not None:
+        for request, length in enumerate(seq_lens):
+            begins, ends = key_ranges[starts[request] : starts[request + 1]].T
+            first_seen[request] = begins[begins < ends].min(initial=length)
+    used &= (table != -1) | (columns >= first_seen[:, None] // page_size)
     outside = used & ((table < 0) | (table >= num_pages))
     if outside.any():
         request, column = np.argwhere(outside)[0]
@@ -81,3 +85,32 @@ def check_tree_positions(
         if length and count <= width and ((own < context) | (own >= context + width)).any():
             wanted = f"from {context}, its number of earlier tokens, to {context + width - 1}"
             raise ValueError(f"request {request}: tree_positions are {own.tolist()}, but must be {wanted}")
+
+
+def check_key_ranges(ranges: np.ndarray, starts: np.ndarray, query_lens: np.ndarray, key_lens: np.ndarray) -> None:
+    """Each row's range must lie within its request's keys."""
+    for request, (start, count, length) in enumerate(zip(starts, query_lens, key_lens, strict=True)):
+        begins, ends = ranges[start : start + count].T
+        if (row := first_true((begins < 0) | (ends < begins) | (ends > length))) is not None:
+            raise ValueError(
+                f"request {request}: key_ranges[{start + row}] is {ranges[start + row].tolist()}, "
+                f"but must have 0 <= begin <= end <= {length}"
+            )
+
+
+def check_mask_covers(query_lens: np.ndarray, key_lens: np.ndarray, *, width: int) -> None:
+    if (request := first_true((query_lens > 0) & (key_lens > width))) is not None:
+        raise ValueError(f"request {request} has {key_lens[request]} keys, but mask covers only {width}")
+
+
+def check_spans(spans: np.ndarray, query_lens: np.ndarray, key_lens: np.ndarray) -> None:
+    """`[B, n, 2]`. A span's tokens see its last key, so a step must not end inside it."""
+    for request, (own, count, length) in enumerate(zip(spans, query_lens, key_lens, strict=True)):
+        begins, ends = own.T
+        if (span := first_true(ends < begins)) is not None:
+            raise ValueError(f"request {request}: spans has {own[span].tolist()}, which ends before it begins")
+        if count and length and (span := first_true((begins < length) & (ends > length))) is not None:
+            raise ValueError(
+                f"request {request}: the step ends at {length} keys, inside {own[span].tolist()} of spans; "
+                "put a span's last token in the same step as its first"
+            )

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 from jaxattn.core import rules
 from jaxattn.core.rules import Shape, Window
 
-type ValueKind = Literal["flag", "count", "window", "cap", "dtype", "floats", "indices", "booleans"]
+type ValueKind = Literal["flag", "count", "window", "cap", "dtype", "floats", "indices", "booleans", "bits"]
 type Given = Mapping[str, Any]  # options by name
 
 
@@ -58,12 +58,15 @@ OPTIONS = (
     Option("q_scale", "floats", shapes=((), ("B", "Hkv")), positive=True),
     Option("tree_mask", "booleans", shapes=(("T", "n"),), paged_only=True, per_call=True),
     Option("tree_positions", "indices", shapes=(("T",),), paged_only=True, per_call=True),
+    Option("key_ranges", "indices", shapes=(("T", "2"),), per_call=True),
+    Option("mask", "bits", shapes=(("T", "max_keys"),), per_call=True),  # bool, or packed in uint8
     Option("out_dtype", "dtype"),
     Option("return_lse", "flag", False, per_call=True),
     Option("batch_invariant", "flag", False),
 )
 VARLEN_OPTIONS = tuple(option for option in OPTIONS if not option.paged_only)
 BY_NAME = {option.name: option for option in OPTIONS}
+_RULES_OF_SIGHT = ("sliding_window", "window", "tree_mask", "key_ranges", "mask")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +123,10 @@ def read(
     if checked["sliding_window"] is not None and checked["window"] is not None:
         both = f"{values['sliding_window']!r} and {values['window']!r}"
         raise ValueError(f"give sliding_window or window, not both; got {both}")
+    for name in "key_ranges", "mask":
+        rivals = [other for other in _RULES_OF_SIGHT if other != name and checked[other] is not None]
+        if checked[name] is not None and rivals:
+            raise ValueError(f"{name} alone says which keys each row sees, so it cannot be given with {rivals[0]}")
     if checked["tree_mask"] is None and checked["tree_positions"] is not None:
         raise ValueError("tree_positions needs a tree_mask")
     if checked["tree_mask"] is not None and window_of(checked)[1] != 0:
@@ -143,6 +150,8 @@ def _read_one(option: Option, value: Any, convert: Callable[[Option, Any], Any])
 
 def window_of(checked: Given) -> Window:
     """How far to the left and to the right a query sees, by `causal`, `sliding_window` and `window` together."""
+    if checked["key_ranges"] is not None or checked["mask"] is not None:
+        return None, None
     if checked["sliding_window"] is not None:
         return rules.window("window", (checked["sliding_window"] - 1, 0))
     left, right = checked["window"] or (None, None)

@@ -15,6 +15,8 @@ INT32_MAX = 2**31 - 1
 INT32_MIN = -(2**31)
 MAX_TREE_TOKENS = 64
 FP8_NAMES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}  # as engines write them
+# The orders in which vLLM stores all layers: L is the layer, B the page, H the head, N the token and C the column.
+VLLM_LAYOUTS = ("LBNHC", "LBHNC", "LHBNC", "BLNHC", "BLHNC", "BHLNC")
 
 type Window = tuple[int | None, int | None]
 type Shape = tuple[int, ...]
@@ -82,10 +84,23 @@ def check_numbers(name: str, values: Iterable[float], *, positive: bool, logits:
 
 
 def check_layout(layout: Any, kv_axis: Any) -> None:
-    if layout not in ("NHD", "HND"):
-        raise ValueError(f"layout must be 'NHD' or 'HND', got {layout!r}")
-    if isinstance(kv_axis, bool) or kv_axis not in (0, 1, None):
-        raise ValueError(f"kv_axis must be 0, 1 or None, got {kv_axis!r}")
+    if layout not in ("NHD", "HND", *VLLM_LAYOUTS):
+        raise ValueError(f"layout must be 'NHD' or 'HND', or one of vLLM's {', '.join(VLLM_LAYOUTS)}; got {layout!r}")
+    if isinstance(kv_axis, bool) or kv_axis not in (0, 1, -1, None):
+        raise ValueError(f"kv_axis must be 0, 1, -1 or None, got {kv_axis!r}")
+    if layout in VLLM_LAYOUTS and kv_axis != -1:
+        raise ValueError(f"layout={layout!r} has K and V side by side, so kv_axis must be -1; got {kv_axis!r}")
+
+
+def check_width(name: str, width: int, *, least: int = 16, most: int = 512) -> None:
+    """The size of a head, or of a latent."""
+    if not least <= width <= most or width % 8:
+        raise ValueError(f"{name} must be a multiple of 8 from {least} to {most}, got {width}")
+
+
+def check_latent_widths(latent_dim: int, rope_dim: int) -> None:
+    check_width("latent_dim", latent_dim)
+    check_width("rope_dim", rope_dim, least=8, most=128)
 
 
 def kv_axis_of(name: str, kv_axis: int | None, *, is_pair: bool) -> int | None:
@@ -112,6 +127,17 @@ def check_query_shape(shape: Shape, num_kv_heads: int, head_dim: int) -> None:
         raise ValueError(f"q's number of heads must be a multiple of the {num_kv_heads} KV heads, got {heads}")
 
 
+def check_latent_query_shapes(latent: Shape, rope: Shape, latent_dim: int, rope_dim: int) -> None:
+    tokens, heads, width = latent
+    if width != latent_dim or not heads:
+        raise ValueError(
+            f"q_latent must have shape [T, Hq, {latent_dim}], by the cache's latent_dim; got {latent}. "
+            "It is the query after its product with the keys' up-projection"
+        )
+    if rope != (tokens, heads, rope_dim):
+        raise ValueError(f"q_rope must have shape [T, Hq, rope_dim] = {(tokens, heads, rope_dim)}, got {rope}")
+
+
 def check_batch_shapes(starts: Shape, seq_lens: Shape, table: Shape) -> None:
     if not starts[0] - 1 == seq_lens[0] == table[0]:
         raise ValueError(
@@ -125,3 +151,20 @@ def check_tree_shapes(mask: Shape, positions: Shape | None, num_tokens: int) -> 
         raise ValueError(f"tree_mask must have shape [{num_tokens}, n <= {MAX_TREE_TOKENS}], got {mask}")
     if positions not in (None, (num_tokens,)):
         raise ValueError(f"tree_positions must have shape [{num_tokens}], got {positions}")
+
+
+def check_ranges_shape(shape: Shape, num_tokens: int) -> None:
+    if shape != (num_tokens, 2):
+        raise ValueError(f"key_ranges must have shape [{num_tokens}, 2], got {shape}")
+
+
+def mask_width(shape: Shape, num_tokens: int, max_keys: int, *, packed: bool) -> int:
+    """How many keys a `mask` covers. `max_keys` is the most that a request of this call could have."""
+    if len(shape) != 2 or shape[0] != num_tokens:
+        raise ValueError(f"mask must have shape [{num_tokens}, max_keys], got {shape}")
+    if packed and shape[1] > -(-max_keys // 64) * 8:
+        raise ValueError(
+            f"mask is uint8, so it holds 8 keys in a byte, but its shape {shape} is too wide for {max_keys} keys; "
+            "pass a mask of zeros and ones as bool"
+        )
+    return 8 * shape[1] if packed else shape[1]

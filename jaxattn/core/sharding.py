@@ -29,7 +29,7 @@ class CacheSharding:
     Attributes:
         mesh: The devices.
         heads: Each device has some KV heads, and attends for their query heads. If there are fewer KV heads than
-            devices, each is stored on several.
+            devices, each is stored on several. So is a `LatentCache`, which is whole on each of these devices.
         requests: Each device has a pool of its own, and an equal share of the batch's requests and of its rows.
             `Batch.stack` lays a batch out so.
         context: Each device has part of a request's keys. Results are merged by LSE.
@@ -68,7 +68,11 @@ class CacheSharding:
             sharding = cls(sharding.mesh, heads=by_axis.get("head"))  # type: ignore[arg-type]
         if not isinstance(sharding, cls):
             raise TypeError(f"sharding must be a CacheSharding or a NamedSharding, got {type(sharding).__name__}")
-        heads, devices, pools = pool.num_kv_heads, sharding.size(sharding.heads), sharding.size(sharding.pages)
+        heads, devices, pools = (
+            pool.num_kv_heads,
+            sharding.size(sharding._kv_heads(pool)),
+            sharding.size(sharding.pages),
+        )
         if heads % devices and devices % heads:
             raise ValueError(f"{heads} KV heads on {devices} devices would gather the cache; one must divide the other")
         if pool.num_pages % pools:
@@ -81,6 +85,10 @@ class CacheSharding:
     def pages(self) -> tuple[str, ...]:
         return names(self.requests) + names(self.context)
 
+    def _kv_heads(self, pool: Pool) -> Axes:
+        """The axes that divide the pool's heads. Those in `heads` divide the queries' in any case."""
+        return None if pool.latent else self.heads
+
     def size(self, axes: Axes) -> int:
         return math.prod(self.mesh.shape[name] for name in names(axes))
 
@@ -88,7 +96,7 @@ class CacheSharding:
         return P(*({"page": self.pages or None, "head": self.heads}.get(axis) for axis in pool.axes))
 
     def local(self, pool: Pool) -> Pool:
-        pages, heads = pool.num_pages // self.size(self.pages), pool.num_kv_heads // self.size(self.heads)
+        pages, heads = pool.num_pages // self.size(self.pages), pool.num_kv_heads // self.size(self._kv_heads(pool))
         return dataclasses.replace(pool, num_pages=pages, num_kv_heads=heads)
 
     def index(self, axes: Axes) -> Any:
@@ -163,7 +171,8 @@ def gather_kv(
         k, v = (lax.psum(x.view(bits), sharding.pages).view(x.dtype) if sharding.pages else x for x in found)
         return k, v
 
-    return sharding.map(gather, P(*[None] * head_axis, sharding.heads), (data, sharding.spec(pool)), (arrays, P()))
+    by_head = P(*[None] * head_axis, sharding._kv_heads(pool))
+    return sharding.map(gather, by_head, (data, sharding.spec(pool)), (arrays, P()))
 
 
 def scatter_kv(
@@ -183,4 +192,5 @@ def scatter_kv(
         index = make_index(local, sharding.index(sharding.pages) * local.num_pages, *arrays)
         return indexing.scatter_kv(local, data, index, *values)
 
-    return sharding.map(scatter, spec, (data, spec), (values, P(*[None] * head_axis, sharding.heads)), (arrays, P()))
+    by_head = P(*[None] * head_axis, sharding._kv_heads(pool))
+    return sharding.map(scatter, spec, (data, spec), (values, by_head), (arrays, P()))

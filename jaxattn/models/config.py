@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from jaxattn.core.pool import check_head_dim
+from jaxattn.core.rules import check_width
 from jaxattn.models.caveats import warn
 from jaxattn.models.fields import OPTIONS, SIZES, check_fields, check_new_fields
 from jaxattn.models.rope import Rope
@@ -38,7 +38,7 @@ class Config:
         parsed = _parse(config)
         # Not every config class has a default for it.
         head_dim = getattr(parsed, "head_dim", None) or parsed.hidden_size // parsed.num_attention_heads
-        check_head_dim(head_dim)
+        check_width("head_dim", head_dim)
         rope = Rope.from_json(config, head_dim)
         window, full_layers = _windows(parsed)
         _warn_of_unused_windows(config, parsed)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxattn.cache.kv_cache import KVCache, swap_pages
+from jaxattn.cache import KVCache, swap_pages
 from jaxattn.serving.pages import Move
 
 _PAIRS = 8  # at a time, so that one compilation serves every move of a kind

@@ -10,7 +10,7 @@ from tests.cases import F32, LAYOUTS, arrange
 def test_each_half_says_where_its_values_are(layout, kv_axis, num_layers):
     whole = np.random.default_rng(0).standard_normal((num_layers or 1, 2, 5, 4, 3, 16), np.float32)
     data = arrange(whole if num_layers else whole[0], layout, kv_axis)
-    pool = Pool(5, 4, 3, 16, F32, layout, kv_axis, num_layers)
+    pool = Pool(5, 4, 3, (16, 16), F32, layout, kv_axis, num_layers)
     for half, want in (pool.k, whole[:, 0]), (pool.v, whole[:, 1]):
         layer, page, token, head, dim = np.indices((*want.shape[:-1], half.width))
         place = half.offset + layer * half.layer_stride + page * half.page_stride

@@ -31,7 +31,7 @@ def attend_to_own_pages(run: _Backend, problem: Problem, *, consecutive: bool) -
     if consecutive:
         return _attend_to_run(run, problem, table, mine)
 
-    if mask.left is None and problem.options.alibi_slopes is None:
+    if not mask.bounded_left and problem.options.alibi_slopes is None:
         table = _close_gaps(jnp.where(mine, table, -1), contexts // pool.page_size)
         mine = table >= 0
     begins = mine & ~jnp.pad(mine, ((0, 0), (1, 0)))[:, :-1]

@@ -29,6 +29,8 @@ def attend(run: Callable[[Problem], Result], problem: Problem) -> Result:
     assert sharding and problem.block_table is not None
     heads, requests = sharding.heads, sharding.requests
     _check_shares(sharding, tokens=lengths.num_tokens, requests=lengths.num_requests)
+    if problem.q.shape[1] % sharding.size(heads):
+        raise ValueError(f"{problem.q.shape[1]} query heads do not divide among {sharding.size(heads)} devices")
     if requests:  # a device reads only its own offsets, but must see them as the whole batch does
         lengths = dataclasses.replace(lengths, query_start_loc=ordered(lengths.query_start_loc))
         problem = dataclasses.replace(problem, lengths=lengths)
@@ -51,12 +53,13 @@ def attend(run: Callable[[Problem], Result], problem: Problem) -> Result:
         return _merge_context(run, sharding, part) if sharding.context else run(part)
 
     def option_spec(path: jax.tree_util.KeyPath, array: jax.Array) -> P:
-        mesh_axes = {"T": requests, "B": requests, "Hq": heads, "Hkv": heads}
+        mesh_axes = {"T": requests, "B": requests, "Hq": heads, "Hkv": sharding._kv_heads(pages.pool)}
         return P(*(mesh_axes[axis] for axis in BY_NAME[path[0].name].axes(array.ndim)))
 
     specs: Any = dataclasses.replace(
         problem,
         q=P(requests, heads),  # type: ignore[arg-type]
+        q_rope=None if problem.q_rope is None else P(requests, heads),  # type: ignore[arg-type]
         pages=_specs(pages),
         block_table=P(requests),  # type: ignore[arg-type]
         lengths=jax.tree.unflatten(jax.tree.structure(lengths), [P(), P(requests)]),
@@ -98,7 +101,7 @@ def write(run: Callable[..., PoolData], pages: Pages, k: jax.Array, v: jax.Array
         return run(local, *new, slots - sharding.index(sharding.pages) * local.pool.num_slots)
 
     new = tuple(_repeat_heads(sharding, x) for x in (k, v))
-    rows = (new, P(sharding.requests, sharding.heads)), (slots, P(sharding.requests))
+    rows = (new, P(sharding.requests, sharding._kv_heads(pages.pool))), (slots, P(sharding.requests))
     return sharding.map(on_device, sharding.spec(pages.pool), (pages, _specs(pages)), *rows)
 
 

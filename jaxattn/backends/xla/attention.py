@@ -44,7 +44,8 @@ class _RunningSums(NamedTuple):
 @per_device
 @numpy_rules
 def attend(problem: Problem) -> tuple[jax.Array, jax.Array]:
-    q = problem.q
+    q = problem.whole_q
+    problem = dataclasses.replace(problem, q=q, q_rope=None)
     result = jnp.zeros(problem.out_shape, problem.options.out_dtype), jnp.full(q.shape[:2], -jnp.inf, F32)
     shortest = 1
     for blocking in BLOCKINGS:
@@ -122,7 +123,11 @@ def _attend_block(
             scores -= per_row(slopes if slopes.ndim == 1 else slopes[request]) * jnp.abs(distance).astype(F32)
         if masked:
             owned = (keys >= begin) & (keys < end)
-            scores = jnp.where(owned & mask.sees(keys, distance, tree_rows), scores, -jnp.inf)
+            if mask.ranged:
+                seen = jnp.repeat(mask.sees_in_ranges(first_row + tokens, keys), group, axis=0)
+            else:
+                seen = mask.sees(keys, distance, tree_rows)
+            scores = jnp.where(owned & seen, scores, -jnp.inf)
             v = jnp.where(owned[:, None], v, 0)  # what lies beyond may be NaN, which a zero weight would not hide
         top = jnp.maximum(state.top, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - top), jnp.exp(state.top - top)
@@ -135,8 +140,11 @@ def _attend_block(
     run = _run_length(pool.page_size)
     unit = _EDGE_KEYS // run * run
     units_per_step = blocking.keys // _EDGE_KEYS
-    begin, end = mask.keys_in_reach(places[0], places[-1], context, key_len)
-    shared_begin, shared_end = mask.keys_seen_by_all(places[0], places[-1], context, key_len)
+    if mask.ranged:
+        (begin, end), (shared_begin, shared_end) = mask.bounds_of_ranges(first_row + tokens, key_len)
+    else:
+        begin, end = mask.keys_in_reach(places[0], places[-1], context, key_len)
+        shared_begin, shared_end = mask.keys_seen_by_all(places[0], places[-1], context, key_len)
     first, stop, inner = begin // unit, -(-end // unit), -(-shared_begin // unit)
     steps = jnp.maximum(shared_end // unit - inner, 0) // units_per_step
     skipped = steps * units_per_step
@@ -171,7 +179,7 @@ def _run_length(page_size: int) -> int:
     return max(n for n in range(1, min(page_size, _EDGE_KEYS) + 1) if page_size % n == 0)
 
 
-def _load(problem: Problem, request: jax.Array, start: jax.Array, length: int) -> list[jax.Array]:
+def _load(problem: Problem, request: jax.Array, start: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
     """K and V of a request's positions from `start`, each `[Hkv, length, D]`."""
     pages, pool = problem.pages, problem.pages.pool
     run = _run_length(pool.page_size)
@@ -182,7 +190,9 @@ def _load(problem: Problem, request: jax.Array, start: jax.Array, length: int) -
         assert problem.lengths.key_start_loc is not None
         page = problem.lengths.key_start_loc[request] + column
     index = {"layer": pages.layer_index, "page": page, "token": token}
-    k = indexing.gather_runs(pool, pages.k_array, {**index, "kv": 0}, run)
-    v = indexing.gather_runs(pool, pages.v_array, {**index, "kv": 1}, run)
     dtype = problem.dot_dtype
-    return [fp8.decode(tile, pool.dtype, dtype) if pool.quantised else tile.astype(dtype) for tile in (k, v)]
+    first, second = (
+        fp8.decode(tile, pool.dtype, dtype) if pool.quantised else tile.astype(dtype)
+        for tile in indexing.gather_runs(pool, pages.data, index, run)
+    )
+    return (jnp.concatenate([first, second], axis=-1), first) if pool.latent else (first, second)

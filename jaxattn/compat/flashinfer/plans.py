@@ -12,8 +12,8 @@ from jaxattn.compat.common import parse_dtype
 from jaxattn.compat.flashinfer.scoring import Scoring
 from jaxattn.core import checks, fp8, rules
 from jaxattn.core.metadata import check_offsets, first_true
-from jaxattn.core.pool import check_head_dim
 from jaxattn.core.pytrees import static_field
+from jaxattn.core.rules import check_width
 from jaxattn.core.serialisation import exportable
 
 # An engine's buffer of page ids has room for its largest batch at the longest context. A table with a row of that
@@ -53,7 +53,7 @@ class PlannedTensors:
     ) -> Self:
         if head_dim_vo not in (None, head_dim_qk):
             raise NotImplementedError(f"head_dim_vo must equal head_dim_qk, {head_dim_qk}; got {head_dim_vo}")
-        check_head_dim(head_dim_qk)
+        check_width("head_dim", head_dim_qk)
         q_dtype = parse_dtype("q_data_type", q_data_type)
         kv_dtype = q_dtype if kv_data_type is None else parse_dtype("kv_data_type", kv_data_type)
         out_dtype = None if o_data_type is None else parse_dtype("o_data_type", o_data_type)
