@@ -30,10 +30,16 @@ def exportable[T: type](cls: T) -> T:
         cls,
         serialized_name=name,
         serialize_auxdata=lambda static: json.dumps(static, default=_encode).encode(),
-        deserialize_auxdata=lambda stored: _decode(json.loads(stored)),
+        deserialize_auxdata=lambda stored: _with_newer_fields(cls, _decode(json.loads(stored))),
         from_children=from_children,
     )
     return cls
+
+
+def _with_newer_fields(cls: Any, stored: Any) -> Any:
+    """A static field that was added to the end of a dataclass after a function was stored has its default."""
+    static = [f for f in dataclasses.fields(cls) if f.metadata.get("static")] if dataclasses.is_dataclass(cls) else []
+    return (*stored, *(field.default for field in static[len(stored) :])) if static else stored
 
 
 def _encode(value: Any) -> Any:

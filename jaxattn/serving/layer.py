@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxattn.attention.calls import paged_attention, varlen_attention
+from jaxattn.attention.calls import paged_attention
 from jaxattn.attention.descale import Descales, per_row
+from jaxattn.attention.latent import mla_attention
 from jaxattn.backends.registry import BackendName
-from jaxattn.cache.batch import Batch
-from jaxattn.cache.kv_cache import KVCache
+from jaxattn.cache import Batch, KVCache, LatentCache
 from jaxattn.core import checks, fp8, rules
 from jaxattn.core.checks import Floats, Indices
-from jaxattn.core.lengths import ordered
 from jaxattn.core.options import OPTIONS, pick
-from jaxattn.core.pool import FLOAT_DTYPES, QUERY_DTYPES
 from jaxattn.core.pytrees import static_field
 from jaxattn.core.rules import Window
 from jaxattn.core.serialisation import exportable
+from jaxattn.serving import uncached
+from jaxattn.serving.operands import Operands
 from jaxattn.serving.step import Step
 
 Kind = Literal["decoder", "encoder", "encoder_only", "cross"]
@@ -43,6 +43,7 @@ class Attention:
         q_scale: For an fp8 cache. It multiplies e4m3 queries, and other queries are first stored as e4m3 with this
             scale. Without it they keep their dtype.
         window_pool: Whether the layer's cache is the second pool, which `Step.windowed` describes.
+        chunk: A causal decoder's token sees only its own chunk of this many positions, as in Llama 4.
 
     Examples:
         >>> step = Step.from_batch(Batch.from_lengths([3], [3], [[1]]), num_tokens=4, page_size=8)
@@ -66,21 +67,25 @@ class Attention:
     causal: bool | None = static_field(None)
     window: Window | None = static_field(None)
     out_dtype: DTypeLike | None = static_field(None)
+    chunk: int | None = static_field(None)
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
             raise ValueError(f"kind must be one of {', '.join(get_args(Kind))}; got {self.kind!r}")
         if self.window is not None:  # a static field must be hashable
             object.__setattr__(self, "window", rules.window("window", self.window))
-        if self.window_pool and (self.kind != "decoder" or self.sliding_window is None):
-            raise ValueError("window_pool is for decoder layers with a sliding_window")
+        if self.chunk is not None:
+            checks.static_int("chunk", self.chunk, minimum=1)
+            self._check_is_causal("chunk")
+        if self.window_pool and (self.kind != "decoder" or (self.sliding_window is None and self.chunk is None)):
+            raise ValueError("window_pool is for decoder layers with a sliding_window or a chunk")
 
     @checks.numpy_rules
     def __call__(
         self,
-        cache: KVCache | None,
+        cache: KVCache | LatentCache | None,
         step: Step,
-        q: ArrayLike,
+        q: ArrayLike | tuple[ArrayLike, ArrayLike],
         k: ArrayLike | None = None,
         v: ArrayLike | None = None,
         *,
@@ -88,12 +93,18 @@ class Attention:
         save_kv_cache: bool = True,
         tree_mask: ArrayLike | None = None,
         tree_positions: Indices | None = None,
+        key_ranges: Indices | None = None,
+        mask: ArrayLike | None = None,
+        spans: Indices | None = None,
         q_descale: Floats | None = None,
         k_descale: Floats | None = None,
         v_descale: Floats | None = None,
         return_lse: bool = False,
     ) -> tuple[Any, Any]:
-        """Returns the cache and the output, which is shaped like `q`.
+        """Returns the cache and the output, which is shaped like `q`, but has the values' head size.
+
+        Latent attention is `layer(cache, step, (q_latent, q_rope), latent, rope)`, with a `LatentCache` and the
+        shapes of `mla_attention` and `LatentCache.write`. The layer must have a `scale`, and takes no descales.
 
         Args:
             cache: None, or one with no pages, in a profile run: attention is then over `k` and `v` alone.
@@ -106,6 +117,10 @@ class Attention:
             save_kv_cache: False if the cache has `k` and `v` already. Nothing is written.
             tree_mask: `[T, n]`, as in `paged_attention`, for a decoder layer on its cache.
             tree_positions: `[T]`, likewise.
+            key_ranges: `[T, 2]`, as in `paged_attention`, for a layer without a window or a chunk.
+            mask: `[T, max_keys]`, likewise.
+            spans: Each request's runs of tokens that all see each other, as in `Batch.key_ranges`. The layer's
+                `sliding_window` and `chunk` still apply.
             q_descale: `[B, Hkv]`, for an fp8 cache: a further scale, for each request and head. Queries are divided by
                 it on the way in, and multiplied on the way out.
             k_descale: The same for keys.
@@ -114,49 +129,78 @@ class Attention:
         """
         per_call = {name: x for name, x in pick(locals(), _PER_CALL).items() if x is not None}
         checks.instance("step", step, Step, see="Step.from_batch")
-        if (k is None) != (v is None):
-            raise ValueError("k and v must be given together")
         batch, writer, slots = self._locate(step)
-        queries = _by_head("q", q, cache, QUERY_DTYPES, step.num_tokens if self.kind != "encoder" else len(slots))
-        new = [_by_head(name, x, cache, FLOAT_DTYPES, len(slots)) for name, x in (("k", k), ("v", v)) if x is not None]
+        query_rows = len(slots) if self.kind == "encoder" else step.num_tokens
+        operands = Operands.parse(cache, q, k, v, query_rows, len(slots))
         paged = cache is not None and cache.num_pages > 0 and self.kind in ("decoder", "cross")
-        if not paged and not new:
+        if paged and cache is not None:
+            self._check_pages(cache, step, batch)
+        elif not operands.new:
             raise ValueError(f"a layer of kind {self.kind!r} needs k and v here, since it reads no cache")
-        if paged and batch.num_requests and not batch.max_pages:
-            raise ValueError(f"the step has no pages for a layer of kind {self.kind!r}, but its cache is not empty")
-        if paged and cache is not None and step.page_size not in (None, cache.page_size):
-            raise ValueError(
-                f"the step is for pages of {step.page_size} tokens, but the cache's have {cache.page_size}"
-            )
-        if not paged and (tree_mask is not None or tree_positions is not None):
+        elif tree_mask is not None or tree_positions is not None:
             raise NotImplementedError("a tree needs a decoder layer with a cache; leave it out of a profile run")
 
-        kv_heads = new[0].shape[1] if cache is None else cache.num_kv_heads
-        descales = Descales.parse(batch.num_requests, kv_heads, q_descale, k_descale, v_descale)
-        if (
-            cache is not None
-            and cache.dtype not in fp8.FORMATS
-            and any(x is not None for x in (self.q_scale, *descales))
-        ):
-            raise ValueError("q_scale and the descales are for an fp8 cache")
-        options = self._options(queries) | per_call
-        queries = self._quantise_queries(queries, descales.q, batch)
-        new = [_divide(x, descale, writer) for x, descale in zip(new, descales[1:], strict=False)]
+        descales = self._descales(cache, operands, batch, q_descale, k_descale, v_descale)
+        options = self._options(operands.q) | per_call
+        queries = self._quantise_queries(operands.q, descales.q, batch)
+        new = [_divide(x, descale, writer) for x, descale in zip(operands.new, descales[1:], strict=False)]
+        if operands.q_rope is not None:
+            new = [x[:, 0] for x in new]
+            options["q_rope"] = self._quantise_queries(operands.q_rope, None, batch)
 
         if paged:
             assert cache is not None
             if new and rules.flag("save_kv_cache", save_kv_cache):
                 cache = cache.write(new[0], new[1], slots, layer=layer, backend=self.backend)
-            attention = functools.partial(paged_attention, cache=cache, batch=batch, layer=layer)
+            call: Any = paged_attention if operands.q_rope is None else mla_attention
+            attention: Any = functools.partial(call, cache=cache, batch=batch, layer=layer)
         else:
-            key_starts = ordered(writer.query_start_loc)  # they are rows too, and are read as rows are
-            starts: dict[str, Any] = {"query_start_loc": batch.query_start_loc, "key_start_loc": key_starts}
-            attention = functools.partial(varlen_attention, **_as_stored(cache, layer, *new), **starts)
+            batch = uncached.own_keys(batch, writer, len(slots))
+            call = uncached.attend if operands.q_rope is None else uncached.attend_latent
+            attention = functools.partial(call, k=new[0], v=new[1], like=cache, layer=layer, batch=batch, writer=writer)
+        if self.chunk is not None or spans is not None:
+            options |= self._as_ranges(batch, query_rows, spans, per_call)
         result = descales.attend(attention, queries, batch.query_start_loc, **options)
         if not return_lse:
-            return cache, result.reshape(jnp.shape(q))
+            return cache, operands.like_queries(result)
         out, lse = result
-        return cache, (out.reshape(jnp.shape(q)), lse)
+        return cache, (operands.like_queries(out), lse)
+
+    def _check_is_causal(self, name: str) -> None:
+        if self.kind != "decoder" or self.causal not in (None, True) or self.window is not None:
+            found = f"kind={self.kind!r}, causal={self.causal} and window={self.window}"
+            raise ValueError(f"{name} is for a causal decoder layer, whose only window is sliding_window; got {found}")
+
+    def _check_pages(self, cache: KVCache | LatentCache, step: Step, batch: Batch) -> None:
+        if batch.num_requests and not batch.max_pages:
+            raise ValueError(f"the step has no pages for a layer of kind {self.kind!r}, but its cache is not empty")
+        if step.page_size not in (None, cache.page_size):
+            raise ValueError(
+                f"the step is for pages of {step.page_size} tokens, but the cache's have {cache.page_size}"
+            )
+
+    def _descales(
+        self, cache: KVCache | LatentCache | None, operands: Operands, batch: Batch, *given: Floats | None
+    ) -> Descales:
+        has_descales = any(x is not None for x in given)
+        if cache is not None and cache.dtype not in fp8.FORMATS and (has_descales or self.q_scale is not None):
+            raise ValueError("q_scale and the descales are for an fp8 cache")
+        if operands.q_rope is not None:
+            if has_descales:
+                raise ValueError("latent attention takes no q_descale, k_descale or v_descale; use the cache's scale")
+            return Descales(None, None, None)
+        kv_heads = cache.num_kv_heads if isinstance(cache, KVCache) else operands.new[0].shape[1]
+        return Descales.parse(batch.num_requests, kv_heads, *given)
+
+    def _as_ranges(self, batch: Batch, rows: int, spans: Indices | None, per_call: dict[str, Any]) -> dict[str, Any]:
+        """The options that say what `chunk`, `spans` and `sliding_window` say together."""
+        name = "the layer's chunk" if spans is None else "spans"
+        self._check_is_causal(name)
+        for rival in "tree_mask", "key_ranges", "mask":
+            if rival in per_call:
+                raise ValueError(f"{rival} cannot be given with {name}, since each says which keys a row sees")
+        ranges = batch.key_ranges(rows, sliding_window=self.sliding_window, chunk=self.chunk, spans=spans)
+        return {"key_ranges": ranges, "sliding_window": None}
 
     def _options(self, queries: jax.Array) -> dict[str, Any]:
         """The settings, as `paged_attention` takes them."""
@@ -188,23 +232,5 @@ class Attention:
         return fp8.encode(_divide(q, descale, batch), scale, fp8.E4M3).view(fp8.E4M3)
 
 
-def _by_head(name: str, x: Any, cache: KVCache | None, dtypes: Any, rows: int) -> jax.Array:
-    if cache is not None and len(getattr(x, "shape", ())) == 2 and x.shape[1] % cache.head_dim == 0:
-        x = x.reshape(len(x), x.shape[1] // cache.head_dim, cache.head_dim)
-    array = checks.tensor(name, x, "tokens, heads, D", dtypes)
-    if len(array) != rows:
-        raise ValueError(f"{name} must have the step's {rows} rows, got shape {array.shape}")
-    return array
-
-
 def _divide(x: jax.Array, descale: jax.Array | None, batch: Batch) -> jax.Array:
     return x if descale is None else x.astype(jnp.float32) / per_row(descale, batch.query_start_loc, x.shape)
-
-
-def _as_stored(cache: KVCache | None, layer: ArrayLike | None, k: jax.Array, v: jax.Array) -> dict[str, Any]:
-    """Fresh keys and values as an fp8 cache would hold them, so that a profile run computes what a real one does."""
-    if cache is None or cache.dtype not in fp8.FORMATS:
-        return {"k": k, "v": v}
-    k_scale, v_scale = cache._layer(layer).scales()
-    k, v = (fp8.encode(x, scale, cache.dtype).view(cache.dtype) for x, scale in ((k, k_scale), (v, v_scale)))
-    return {"k": k, "v": v, "k_scale": k_scale, "v_scale": v_scale}

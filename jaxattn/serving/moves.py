@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxattn.cache import KVCache, swap_pages
+from jaxattn.cache.paged import PagedCache, swap_pages
 from jaxattn.serving.pages import Move
 
 _PAIRS = 8  # at a time, so that one compilation serves every move of a kind
@@ -19,7 +19,7 @@ _PAIRS = 8  # at a time, so that one compilation serves every move of a kind
 class CacheBox:
     """Holds a cache's latest value, so that an error in a later update does not lose it."""
 
-    cache: KVCache
+    cache: PagedCache
 
 
 class CacheOwner(abc.ABC):
@@ -34,7 +34,8 @@ def move_pages[C, H](cache: C, host: H, moves: Iterable[Move]) -> tuple[C, H]:
     """Carry out a pool's moves, in order. Call it outside `jax.jit`.
 
     Args:
-        cache: A `KVCache`, or a pytree of them that share page numbers. It may be a `bridge.SharedKVCache` of those.
+        cache: A `KVCache` or a `LatentCache`, or a pytree of them that share page numbers. It may be a
+            `bridge.SharedKVCache` of those.
         host: The same on the CPU, or None if nothing is swapped.
         moves: What `PagePool.take_moves` returned.
 
@@ -60,18 +61,19 @@ def move_pages[C, H](cache: C, host: H, moves: Iterable[Move]) -> tuple[C, H]:
             raise ValueError(f"a move of kind {kind!r} needs a host cache")
     if not moves:
         return cache, host
-    boxes = jax.tree.map(_box, (cache, host), is_leaf=lambda node: isinstance(node, KVCache))
+    boxes = jax.tree.map(_box, (cache, host), is_leaf=lambda node: isinstance(node, PagedCache))
     _open_and_move(boxes, moves)
     cache, host = jax.tree.map(lambda leaf: leaf.cache if isinstance(leaf, CacheBox) else leaf, boxes)
     return cache, host
 
 
 def _box(leaf: Any) -> CacheBox | CacheOwner:
-    if not isinstance(leaf, KVCache | CacheOwner):
+    if not isinstance(leaf, PagedCache | CacheOwner):
         raise TypeError(
-            f"cache and host must be a KVCache, a pytree of them or a SharedKVCache, got {type(leaf).__name__}"
+            "cache and host must be a KVCache or a LatentCache, a pytree of them or a SharedKVCache, "
+            f"got {type(leaf).__name__}"
         )
-    return CacheBox(leaf) if isinstance(leaf, KVCache) else leaf
+    return CacheBox(leaf) if isinstance(leaf, PagedCache) else leaf
 
 
 def _open_and_move(boxes: tuple[Any, Any], moves: list[Move]) -> None:
