@@ -28,14 +28,15 @@ _BATCH = "Tensor query_start_loc, Tensor seq_lens, Tensor block_table"
 _LIBRARY = torch.library.Library("jaxattn", "FRAGMENT")
 
 
-def _attention_operator(arguments: str, schema: OptionSchema) -> Callable[[Callable[..., Any]], Any]:
+def _attention_operator(arguments: str, schema: OptionSchema, width: Callable[..., int]) -> Callable[[Any], Any]:
     """Like `torch.library.custom_op`, without its layers of Python, which a decode call would notice."""
     first_option = len(arguments.split(","))
 
     def outputs(*given: Any) -> tuple[Tensor, Tensor]:
         q, options = given[0], schema.unpack(given[first_option:])
         lse_shape = q.shape[:2] if options["return_lse"] else (0,)
-        return q.new_empty(q.shape, dtype=options["out_dtype"]), q.new_empty(lse_shape, dtype=torch.float32)
+        out_shape = (*q.shape[:2], width(*given))
+        return q.new_empty(out_shape, dtype=options["out_dtype"]), q.new_empty(lse_shape, dtype=torch.float32)
 
     def register(fn: Callable[..., Any]) -> Any:
         # JAX launches on its own stream, which a CUDA graph's capture would miss.
@@ -48,7 +49,12 @@ def _attention_operator(arguments: str, schema: OptionSchema) -> Callable[[Calla
     return register
 
 
-@_attention_operator(f"Tensor q, {_BATCH}, str backend, {_STORAGE.format('', '')}", PAGED_SCHEMA)
+def _paged_width(q: Tensor, starts: Tensor, lens: Tensor, table: Tensor, backend: str, *rest: Any) -> int:
+    storage = Storage(*rest[: len(Storage._fields)])
+    return (storage.first if storage.second is None else storage.second).shape[-1]
+
+
+@_attention_operator(f"Tensor q, {_BATCH}, str backend, {_STORAGE.format('', '')}", PAGED_SCHEMA, _paged_width)
 def paged_attention(q: Tensor, starts: Tensor, lens: Tensor, table: Tensor, backend: str, *rest: Any) -> Any:
     streams.refuse_capture(q, starts, lens, table, *rest)
     first_option = len(Storage._fields)
@@ -73,6 +79,7 @@ def paged_attention(q: Tensor, starts: Tensor, lens: Tensor, table: Tensor, back
     "Tensor q, Tensor k, Tensor v, Tensor query_start_loc, Tensor key_start_loc, Tensor k_scale, Tensor v_scale, "
     "str backend",
     VARLEN_SCHEMA,
+    lambda q, k, v, *rest: v.shape[-1],
 )
 def varlen_attention(
     q: Tensor,

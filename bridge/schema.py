@@ -13,6 +13,7 @@ _TYPES = {
     "floats": "Tensor?",
     "indices": "Tensor?",
     "booleans": "Tensor?",
+    "bits": "Tensor?",
 }
 # Programs saved by `torch.export` hold these, in this order. Later options follow them, with defaults.
 _RELEASED = (
@@ -52,4 +53,4 @@ class OptionSchema:
         """Options by name again. Torch leaves out the last arguments where they have their defaults."""
         options = self._later | dict(zip(self._names, arguments, strict=False))
         window = options.pop("left"), options.pop("right")
-        return options | {"causal": False, "window": window}
+        return options | {"causal": False, "window": None if window == (None, None) else window}

@@ -137,8 +137,8 @@ class SharedKVCache(CacheOwner, Lender):
         def allocate(kv: Any) -> KVCache:
             storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, None)
             pool, device = pages.pool_of(storage), dlpack.jax_device(storage.first.device)
-            zeros = functools.partial(jnp.zeros, pool.shapes[0], pool.storage_dtype, device=device)
-            data = zeros() if storage.second is None else (zeros(), zeros())
+            arrays = [jnp.zeros(shape, pool.storage_dtype, device=device) for shape in pool.shapes]
+            data = arrays[0] if storage.second is None else (arrays[0], arrays[1])
             return KVCache(data, *jax_scales(storage, pool), layout, pool.kv_axis, pool.dtype)
 
         tensor = trees.plain(tensor)

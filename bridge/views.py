@@ -149,5 +149,7 @@ def _fuse(k: torch.Tensor, v: torch.Tensor, pool: Pool) -> torch.Tensor | None:
     distance = v.storage_offset() - k.storage_offset()
     if k.untyped_storage().data_ptr() != v.untyped_storage().data_ptr() or k.stride() != v.stride() or distance <= 0:
         return None
+    if k.shape != v.shape:
+        return None
     at = pool.axes.index("page")
     return k.as_strided((*k.shape[:at], 2, *k.shape[at:]), (*k.stride()[:at], distance, *k.stride()[at:]))

@@ -33,11 +33,11 @@ def indices(name: str, value: Any, axes: str) -> torch.Tensor:
     return tensor(name, value, axes, dtypes.INTEGERS)
 
 
-def booleans(name: str, value: Any, axes: str) -> torch.Tensor:
-    """Bools, from the same."""
+def booleans(name: str, value: Any, axes: str, *, may_be_packed: bool = False) -> torch.Tensor:
+    """Bools, from the same. Packed ones are uint8."""
     if not isinstance(value, torch.Tensor) and isinstance(value, list | tuple | np.ndarray | jax.Array):
         value = _from_host(name, value)
-    return tensor(name, value, axes, (torch.bool,))
+    return tensor(name, value, axes, (torch.bool, torch.uint8) if may_be_packed else (torch.bool,))
 
 
 def floats(name: str, value: Any) -> torch.Tensor:
@@ -91,9 +91,9 @@ def storage(kv: Any, layout: str, kv_axis: int | None, dtype: Any, k_scale: Any,
     rules.check_layout(layout, kv_axis)
     kv_axis = rules.kv_axis_of("kv", kv_axis, is_pair=is_pair)
     k, v = parts[0], parts[-1]
-    if k.shape != v.shape or k.dtype != v.dtype or k.device != v.device:
+    if k.shape[:-1] != v.shape[:-1] or k.dtype != v.dtype or k.device != v.device:
         found = " and ".join([f"{part.dtype}{tuple(part.shape)} on {part.device}" for part in parts])
-        raise ValueError(f"the cache's k and v must be alike, got {found}")
+        raise ValueError(f"the cache's k and v must be alike but for their last axis, got {found}")
     if k.dtype == torch.uint8:
         if dtype is None:
             raise ValueError("kv is uint8, so dtype must name its format: float8_e4m3fn or float8_e5m2")
@@ -127,8 +127,8 @@ def read_options(q: torch.Tensor, given: Given, table: Collection[Option] = OPTI
 def _convert(option: Option, value: Any) -> Any:
     if option.kind == "dtype":
         return dtypes.torch_dtype(option.name, value, dtypes.FLOATS)
-    if option.kind == "booleans":
-        return booleans(option.name, value, ", ".join(option.shapes[0]))
+    if option.kind in ("booleans", "bits"):
+        return booleans(option.name, value, ", ".join(option.shapes[0]), may_be_packed=option.kind == "bits")
     if option.kind == "indices":
         return indices(option.name, value, ", ".join(option.shapes[0]))
     return floats(option.name, value)

@@ -68,8 +68,8 @@ class TorchPages:
         """Check a write, and return its `k` and `v` in the cache's format, and its slots."""
         pool, device = self.pool, self.k.device
         check_device(device, k=k, v=v)
-        wanted = (len(slots), pool.num_kv_heads, pool.head_dim)
-        for name, x in ("k", k), ("v", v):
+        for name, x, width in zip("kv", (k, v), pool.widths, strict=True):
+            wanted = (len(slots), pool.num_kv_heads, width)
             if x.shape != wanted:
                 raise ValueError(f"{name} must have shape [len(slots), Hkv, D] = {wanted}, got {tuple(x.shape)}")
         if any(
