@@ -16,8 +16,10 @@ def attention(
     soft_cap=None,
     alibi_slopes=None,
     sinks=None,
+    key_ranges=None,
+    mask=None,
 ):
-    """One request: q is [Lq, Hq, D], and k and v are [Lk, Hkv, D]. Returns out and lse."""
+    """One request: q is [Lq, Hq, D], k is [Lk, Hkv, D] and v is [Lk, Hkv, Dv]. Returns out and lse."""
     q, k, v = (np.asarray(x, np.float64) for x in (q, k, v))
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * (q.shape[2] ** -0.5 if scale is None else scale)
@@ -29,6 +31,12 @@ def attention(
     left, right = (sliding_window - 1, 0) if sliding_window else window
     hidden = (causal & (distance > 0)) | (distance < -(np.inf if left is None else left))
     hidden |= distance > (np.inf if right is None else right)
+    if key_ranges is not None:
+        begin, end = np.asarray(key_ranges).reshape(-1, 2).T[..., None]
+        hidden = (np.arange(len(k)) < begin) | (np.arange(len(k)) >= end)
+    if mask is not None:
+        bits = np.unpackbits(mask, axis=1, bitorder="little") if mask.dtype == np.uint8 else mask
+        hidden = bits[:, : len(k)] == 0
     scores[:, hidden] = -np.inf
     lse = np.logaddexp.reduce(scores, axis=2, initial=-np.inf)
     if sinks is not None:

@@ -54,7 +54,10 @@ def _requests(lengths: Lengths) -> jax.Array:
 @per_device
 @numpy_rules
 def _attend(requests: jax.Array, problem: Problem) -> tuple[jax.Array, jax.Array]:
-    q, pages, pool, mask, options = problem.q, problem.pages, problem.pages.pool, problem.mask, problem.options
+    q, pages, pool, mask, options = problem.whole_q, problem.pages, problem.pages.pool, problem.mask, problem.options
+    # A latent and its rope are one key. If they lie apart, the kernel is told where the rope is, and joins them.
+    split_keys = pool.latent and pool.kv_axis is None
+    keys = (pool.halves[1] if split_keys else pool.k)._replace(width=pool.head_dim)
     k_scale, v_scale = pages.scales()
     scale = options.scale * k_scale
     if options.q_scale is not None:
@@ -65,12 +68,14 @@ def _attend(requests: jax.Array, problem: Problem) -> tuple[jax.Array, jax.Array
 
     operands = (
         q,
-        pages.k_array,
+        keys.array_in(pages.data),
         pages.v_array,
         jnp.asarray(pages.layer_index, jnp.int32),
         problem.lengths.key_start_loc if problem.block_table is None else problem.block_table,
         requests,
         mask.tree,
+        mask.ranges,
+        mask.bits,
         jnp.broadcast_to(scale, (len(requests), pool.num_kv_heads)),
         v_scale,
         slopes,
@@ -80,8 +85,9 @@ def _attend(requests: jax.Array, problem: Problem) -> tuple[jax.Array, jax.Array
     out, lse = jax.ffi.ffi_call(build.TARGET, results, vmap_method="sequential")(
         *(np.zeros(0, np.float32) if x is None else x for x in operands),
         formats=np.array([_FORMATS.index(dtype) for dtype in (q.dtype, pool.dtype, options.out_dtype)], np.int64),
-        k_geometry=_geometry(pool.k),
+        k_geometry=_geometry(keys),
         v_geometry=_geometry(pool.v),
+        split_keys=split_keys,
         num_layers=np.int64(pool.size("layer")),
         num_pages=np.int64(pool.num_pages),
         page_size=np.int64(pool.page_size),

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdlib>
+#include <vector>
 
 #include "formats.h"
 
@@ -39,6 +40,10 @@ struct TreeRow {
   uint32_t low_bits, high_bits;
 };
 
+struct RangeRow {
+  int32_t begin, end;
+};
+
 struct Range {
   int64_t begin, end;
 
@@ -52,7 +57,9 @@ struct Sight {
   Range range;
   uint64_t bits;
   int64_t position;
+  const uint32_t* mask = nullptr;  // if there is one, it has a bit for each key of the range
 
+  bool sees_in_mask(int64_t key) const { return mask[key >> 5] >> (key & 31) & 1; }
   bool sees_in_tree(int64_t key) const { return key - range.end < 64 && (bits >> (key - range.end) & 1); }
 };
 
@@ -77,6 +84,7 @@ struct Call {
   int heads, kv_heads, group;
 
   Half k, v;
+  bool split_keys;               // a key is its value, and then the rest of `k.width` from where `k` says
   int64_t num_pages, page_size;  // a layer outside the pool has no pages
   const int32_t* table;          // [B, table_width], or without a width each request's first one-token page
   int64_t table_width;
@@ -84,6 +92,9 @@ struct Call {
 
   int64_t left, right;  // the window, where a negative side has no bound
   const TreeRow* tree;  // [T], or null
+  const RangeRow* ranges;  // [T], or null
+  const uint32_t* mask;    // [T, mask_words], or null. It comes with ranges.
+  int64_t mask_words;
   const float* scales;  // [B, Hkv]
   const float* slopes;  // [B, Hq], or null
   const float* sinks;   // [Hq], or null
@@ -115,6 +126,12 @@ struct Call {
   Sight sight(int request, int64_t row_index) const {
     const Request& owner = requests[request];
     int64_t token = row_index / group, position = owner.context + token;
+    if (ranges) {
+      int64_t row = owner.first_token + token;
+      Range range = intersection({ranges[row].begin, ranges[row].end}, {0, owner.num_keys});
+      if (range.size() <= 0) range = {owner.num_keys, 0};  // which widens no tile's reach
+      return {range, 0, position, mask ? mask + row * mask_words : nullptr};
+    }
     int64_t end = right < 0 ? owner.num_keys : position + right + 1;
     uint64_t bits = 0;
     if (tree) {
@@ -130,7 +147,7 @@ struct Call {
   Range reach(int request, Range rows) const {
     Range keys = {requests[request].num_keys, 0};
     for (int64_t index = rows.begin / group * group; index < rows.end; index += group) {
-      auto [range, bits, position] = sight(request, index);
+      auto [range, bits, position, mask] = sight(request, index);
       keys.begin = std::min(keys.begin, bits ? std::min(range.begin, range.end) : range.begin);
       keys.end = std::max(keys.end, range.end + (bits ? 64 - __builtin_clzll(bits) : 0));
     }
@@ -138,6 +155,9 @@ struct Call {
     keys.begin = std::clamp<int64_t>(keys.begin, 0, keys.end);
     return keys;
   }
+
+  // Whether a score may need more than its scale even if its key is in its row's range.
+  bool adjusts_all_scores() const { return soft_cap || slopes || mask; }
 
   void apply_soft_cap(Floats* scores, int count) const {
     if (soft_cap == 0) return;
@@ -157,6 +177,11 @@ struct Call {
     }
     for (int64_t key = std::max(keys.begin, sight.range.end); key < keys.end; ++key) {
       if (!sight.sees_in_tree(key)) scores[(key - keys.begin) * stride] = -kInfinity;
+    }
+    Range in_range = intersection(keys, sight.range);
+    for (int64_t key = in_range.begin; sight.mask && key < in_range.end; ++key) {
+      float& score = scores[(key - keys.begin) * stride];
+      score = sight.sees_in_mask(key) ? score : -kInfinity;
     }
   }
 
@@ -184,6 +209,30 @@ struct Call {
     std::memset(out + tokens.begin * token_bytes, 0, tokens.size() * token_bytes);
     std::fill(lse + tokens.begin * heads, lse + tokens.end * heads, -kInfinity);
   }
+};
+
+// Puts split keys together, a block at a time, so that the products see them whole.
+class Joiner {
+ public:
+  explicit Joiner(const Call& call) : call_(call) {}
+
+  // Points `k_rows` at the copies, which last until the next block.
+  void join(const char** k_rows, const char* const* v_rows, int count) {
+    if (!call_.split_keys) return;
+    int key_bytes = call_.k.width * bytes_of(call_.kv_format), value_bytes = call_.v.width * bytes_of(call_.kv_format);
+    copies_.resize(count * key_bytes);
+    for (int i = 0; i < count; ++i) {
+      if (!k_rows[i]) continue;
+      char* copy = &copies_[i * key_bytes];
+      std::memcpy(copy, v_rows[i], value_bytes);
+      std::memcpy(copy + value_bytes, k_rows[i], key_bytes - value_bytes);
+      k_rows[i] = copy;
+    }
+  }
+
+ private:
+  const Call& call_;
+  std::vector<char> copies_;
 };
 
 }  // namespace jaxattn

@@ -77,7 +77,7 @@ class Pass {
   // Turn the scores of a block into weights.
   void step(Range keys) {
     Scores* scores = operands_.scores;
-    bool plain = !call_.soft_cap && !call_.slopes && intersection(keys, all_see_).size() == kBlock;
+    bool plain = !call_.adjusts_all_scores() && intersection(keys, all_see_).size() == kBlock;
     for (int i = 0; i < rows_ && !plain; ++i) {
       call_.apply_soft_cap(scores[i], kBlock / kLanes);
       call_.apply_positions(row(i), sights_[i], keys, scalars(scores[i]), 1);
@@ -157,11 +157,13 @@ void attend(const Call& call, Tile& tile, int split) {
   int size = run_size(call, rows);
   Products products = products_for(call.kv_format, height);
   Reader k_reader(call, call.k, size), v_reader(call, call.v, size);
+  Joiner joiner(call);
   Range keys = tile.keys_of(split);
   for (int64_t begin = keys.begin; begin < keys.end; begin += kBlock) {
     Range block = {begin, std::min(begin + kBlock, keys.end)};
     const char *k[2 * kBlock] = {}, *v[2 * kBlock] = {};
     call.locate(tile.request, 0, {begin, std::min(begin + kBlock + size, keys.end)}, k, v);
+    joiner.join(k, v, block.size());
     for (int first = 0; first < block.size(); first += size) {
       int next = first + size;
       bool last = next >= block.size();

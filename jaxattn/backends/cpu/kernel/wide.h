@@ -47,7 +47,7 @@ class Panel {
     Numbers* scores = all_scores + used.begin;
     float scale = call_.scale_of(first_.request, first_.kv_head);
     Numbers largest = rescale(scores, keys.size(), scale);
-    if (call_.soft_cap || call_.slopes || intersection(keys, all_see_).size() < keys.size()) {
+    if (call_.adjusts_all_scores() || intersection(keys, all_see_).size() < keys.size()) {
       adjust(scores, keys);
       largest = rescale(scores, keys.size(), 1);
     }
@@ -161,11 +161,13 @@ void attend_with(const Call& call, Tile& tile, int split) {
   }
 
   Block block(call);
+  Joiner joiner(call);
   Range keys = tile.keys_of(split);
   for (int64_t begin = keys.begin; begin < keys.end; begin += kKeys) {
     Range some_keys = {begin, std::min(begin + kKeys, keys.end)};
     const char *k_rows[kKeys] = {}, *v_rows[kKeys] = {};
     call.locate(tile.request, kv_head, some_keys, k_rows, v_rows);
+    joiner.join(k_rows, v_rows, some_keys.size());
     block.read(k_rows, v_rows, some_keys.size());
     for (Panel<Block>& panel : panels) panel.step(some_keys, block);
   }
