@@ -21,7 +21,7 @@ class Backend(Protocol):
         """Why it cannot run this call, judged by shapes, dtypes and static options. None if it can."""
 
     def plan(self, problem: Problem) -> Any:
-        """A pytree of whatever depends on the lengths alone, and so can be shared by a step's layers."""
+        """A pytree of whatever depends on the lengths and the mask alone, and so can be shared by a step's layers."""
 
     def attend(self, plan: Any, problem: Problem) -> Result:
         """The output, and the LSE if `problem.options.return_lse` is set."""

@@ -2,10 +2,19 @@
 
 from jaxattn.backends.planning.schedule import Job
 from jaxattn.backends.problem import Problem
+from jaxattn.core.pool import Pool
 from jaxattn.core.rules import INT32_MAX
 
 _MAX_DECODE_TOKENS = 256
 _MAX_TOKENS_EACH = 8
+
+
+def head_name(pool: Pool) -> str:
+    """How the name of a kind of launch gives the size of a head. `jaxattn tune` stores those names."""
+    first, second = pool.widths
+    if pool.latent:
+        return f"{first}+{second} latent"
+    return str(first) if first == second else f"{first}/{second}"
 
 
 def narrow_rows(problem: Problem, most: int) -> int:

@@ -1,4 +1,6 @@
-"""How attention work is shared among the workers of a persistent grid. One kernel computes it, from the lengths alone.
+"""How attention work is shared among the workers of a persistent grid. One kernel computes it.
+
+It depends only on the lengths, and on the rows' ranges of keys if the mask has any.
 
 A *row* is one query head of one token, numbered `token * group + head_in_group`, so that a *tile* of consecutive rows
 shares one KV head. An *item* is one tile, one KV head, and the keys that the tile sees. Items are listed request by

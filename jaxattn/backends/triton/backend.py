@@ -15,18 +15,17 @@ from jaxattn.backends.planning import jobs as plans
 from jaxattn.backends.planning.schedule import Job, Plan, Schedule
 from jaxattn.backends.problem import Pages, Problem, Result
 from jaxattn.backends.target import Gpu, Target
-from jaxattn.backends.triton import cuda, scheduling
+from jaxattn.backends.triton import cuda, geometry, scheduling
 from jaxattn.backends.triton.kernels.attention import attention_kernel
 from jaxattn.backends.triton.kernels.merge import merge_kernel
-from jaxattn.backends.triton.kernels.spec import AttentionSpec, HalfSpec, HeadSpec, MergeSpec, PartialSpec, PoolSpec
+from jaxattn.backends.triton.kernels.spec import AttentionSpec, MergeSpec, PartialSpec
 from jaxattn.backends.triton.kernels.write import write_kernel
 from jaxattn.backends.triton.launch import Launch, type_name
-from jaxattn.backends.triton.tiles import TritonTile, narrow_tile, wide_tile
-from jaxattn.core import fp8
+from jaxattn.backends.triton.tiles import TileSizes, TritonTile, narrow_tile, wide_tile
 from jaxattn.core.hoist import hoisted
 from jaxattn.core.lengths import Lengths
 from jaxattn.core.placement import per_device
-from jaxattn.core.pool import Half, Pool, PoolData
+from jaxattn.core.pool import PoolData
 
 _MAX_NARROW_ROWS = 64
 _WRITE_ELEMENTS = 2048  # per program
@@ -43,9 +42,11 @@ class Partials(NamedTuple):
 
     @property
     def spec(self) -> PartialSpec:
-        tile_rows = self.values.shape[1]
+        _, tile_rows, width = self.values.shape
         # A narrow item may be cut into many partials, and a wide one has many rows.
         block_rows, block_partials = (4, 8) if tile_rows <= 32 else (16, 2)
+        if width > 256:
+            block_rows //= 2
         return PartialSpec(tile_rows, self.subtile_rows, self.subtile_size, block_rows, block_partials)
 
     @property
@@ -74,13 +75,11 @@ class TritonBackend:
     def default_tiles(self, problem: Problem) -> dict[str, TritonTile]:
         """The narrow tile, for requests that bandwidth limits, and the wide one for the rest."""
         pool, dot_dtype = problem.pages.pool, _dot_dtype(problem)
-        block_dim, kv_bytes, dot_bytes = triton.next_power_of_2(pool.head_dim), pool.dtype.itemsize, dot_dtype.itemsize
+        columns = geometry.columns(problem.pages)
+        sizes = TileSizes(columns.k_width, columns.v_width, pool.latent, pool.dtype.itemsize, dot_dtype.itemsize)
         rows = min(max(triton.next_power_of_2(plans.narrow_rows(problem, _MAX_NARROW_ROWS)), 16), _MAX_NARROW_ROWS)
-        kind = f"of {pool.head_dim}, {8 * kv_bytes}-bit keys, {8 * dot_bytes}-bit products"
-        return {
-            f"{rows} rows {kind}": narrow_tile(self.gpu, rows, block_dim, kv_bytes, dot_bytes),
-            f"wide {kind}": wide_tile(self.gpu, block_dim, kv_bytes, dot_bytes),
-        }
+        kind = f"of {plans.head_name(pool)}, {8 * sizes.kv_bytes}-bit keys, {8 * sizes.dot_bytes}-bit products"
+        return {f"{rows} rows {kind}": narrow_tile(self.gpu, rows, sizes), f"wide {kind}": wide_tile(self.gpu, sizes)}
 
     def jobs(self, problem: Problem) -> list[tuple[TritonTile, Job]]:
         chosen = [dict(self.tuned).get(kind, tile) for kind, tile in self.default_tiles(problem).items()]
@@ -90,16 +89,16 @@ class TritonBackend:
         ]
 
     def plan(self, problem: Problem) -> Plan:
-        return self.schedule([job for _, job in self.jobs(problem)], problem.lengths)
+        return self.schedule([job for _, job in self.jobs(problem)], problem.lengths, problem.mask.ranges)
 
-    def schedule(self, jobs: Sequence[Job], lengths: Lengths) -> Plan:
-        """The schedules of one or two launches, made outside any loop that `lengths` do not depend on."""
-        return hoisted(functools.partial(self._schedule, jobs=tuple(jobs)), lengths)
+    def schedule(self, jobs: Sequence[Job], lengths: Lengths, ranges: jax.Array | None = None) -> Plan:
+        """The schedules of one or two launches, made outside any loop that `lengths` and `ranges` do not depend on."""
+        return hoisted(lambda inputs: self._schedule(*inputs, jobs=tuple(jobs)), (lengths, ranges))
 
     @functools.partial(jax.jit, static_argnums=0, static_argnames="jobs")
     @per_device
-    def _schedule(self, lengths: Lengths, *, jobs: tuple[Job, ...]) -> Plan:
-        launch = scheduling.schedule_launch(self.gpu, jobs, lengths)
+    def _schedule(self, lengths: Lengths, ranges: jax.Array | None, *, jobs: tuple[Job, ...]) -> Plan:
+        launch = scheduling.schedule_launch(self.gpu, jobs, lengths, ranges)
         return scheduling.read_plan(self._run_schedule(launch))
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -119,7 +118,7 @@ class TritonBackend:
         self, problem: Problem, owned: jax.Array, launches: Sequence[Partials], out: jax.Array, lse: jax.Array | None
     ) -> Result:
         """Finish the cut items of one or two launches, and fill the rows outside `owned`."""
-        pool = self._pool_spec(problem.pages)
+        pool = problem.pages.pool
         first, wide = launches[0], launches[1] if len(launches) > 1 else None
         launch = Launch(
             merge_kernel,
@@ -138,7 +137,7 @@ class TritonBackend:
             scalars={"num_tokens": np.int32(problem.lengths.num_tokens), "first_wide": np.int32(first.programs)},
             constants={
                 "S": MergeSpec(
-                    pool.kv_heads, problem.group, HeadSpec(pool.v.width, pool.v.block_width), pool.capability
+                    pool.num_kv_heads, problem.group, geometry.whole_head(pool.v.width), self.gpu.capability
                 ),
                 "FIRST": first.spec,
                 "WIDE": wide.spec if wide else None,
@@ -152,14 +151,15 @@ class TritonBackend:
     @functools.partial(jax.jit, static_argnums=0)
     @per_device
     def write(self, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
-        spec, is_pair = self._pool_spec(pages), isinstance(pages.data, tuple)
-        block_rows = _WRITE_ELEMENTS // spec.k.block_width
+        spec, is_pair = geometry.pool_spec(pages, self.gpu.capability), isinstance(pages.data, tuple)
+        first, second = pages.half_arrays
+        block_rows = _WRITE_ELEMENTS // max(spec.k.block_width, spec.v.block_width)
         launch = Launch(
             write_kernel,
             grid=(triton.cdiv(len(slots) * spec.kv_heads, block_rows),),
             inputs={"NewK": k, "NewV": v, "Slots": slots, "Layer": pages.layer, **_scales(pages)},
-            outputs={"K": pages.k_array, "V": pages.v_array if is_pair else None},
-            scalars={"num_tokens": np.int32(len(slots)), **_pool_scalars(pages)},
+            outputs={"K": first, "V": second if is_pair else None},
+            scalars={"num_tokens": np.int32(len(slots)), **geometry.pool_scalars(pages.pool)},
             constants={"S": spec, "BLOCK_ROWS": block_rows},
             num_warps=4,
         )
@@ -174,32 +174,29 @@ class TritonBackend:
         unused = functools.partial(jax.tree.map, jnp.zeros_like, launch.results)
         return jax.lax.platform_dependent(cuda=functools.partial(self._run, launch), default=unused)
 
-    def _pool_spec(self, pages: Pages) -> PoolSpec:
-        pool = pages.pool
-        return PoolSpec(
-            kv_heads=pool.num_kv_heads,
-            page_size=pool.page_size,
-            k=_half_spec(pool, pool.k, pages.k_scale),
-            v=_half_spec(pool, pool.v, pages.v_scale),
-            e5m2=pool.dtype == fp8.E5M2,
-            capability=self.gpu.capability,
-        )
-
     def _attention_launch(
         self, problem: Problem, tile: TritonTile, job: Job, schedule: Schedule, outputs: dict
     ) -> Launch:
         pages, options, table = problem.pages, problem.options, problem.block_table
         dot_dtype, slopes = _dot_dtype(problem), options.alibi_slopes
+        columns, mask = geometry.columns(pages), problem.mask
+        q_tail = k_tail = None
+        if pages.pool.latent:
+            q_tail, k_tail = problem.q_rope, pages.half_arrays[1]
+        elif columns.k_tail:
+            q_tail, k_tail = problem.q, pages.k_array
         spec = AttentionSpec(
-            **vars(self._pool_spec(pages)),
+            **vars(geometry.pool_spec(pages, self.gpu.capability)) | columns._asdict(),
+            latent=pages.pool.latent,
             group=problem.group,
             tile_rows=tile.rows,
             block_keys=tile.keys,
             dot_dtype=tl.str_to_ty(type_name(dot_dtype), None),
             normalise_q=problem.q.dtype == jnp.bfloat16 and dot_dtype == jnp.float16,
-            left=problem.mask.left,
-            right=problem.mask.right,
-            max_shift=problem.mask.max_shift,
+            left=mask.left,
+            right=mask.right,
+            max_shift=mask.max_shift,
+            bounded_left=mask.bounded_left,
             soft_cap=options.soft_cap,
             q_scale_stride=int(options.q_scale is not None and options.q_scale.ndim == 2),
             slope_stride=slopes.shape[1] if slopes is not None and slopes.ndim == 2 else 0,
@@ -213,7 +210,9 @@ class TritonBackend:
                 "Pieces": schedule.pieces,
                 "Q": problem.q,
                 "K": pages.k_array,
-                "V": pages.v_array,
+                "V": None if pages.pool.latent else pages.v_array,
+                "QTail": q_tail,
+                "KTail": k_tail,
                 "Table": table,
                 "KeyStarts": problem.lengths.key_start_loc,
                 "Layer": pages.layer,
@@ -222,57 +221,34 @@ class TritonBackend:
                 **_scales(pages),
                 "Slopes": slopes,
                 "Sinks": options.sinks,
-                "Tree": problem.mask.tree,
+                "Tree": mask.tree,
+                "Ranges": mask.ranges,
+                "Bits": mask.bits,
             },
             outputs={
                 **outputs,
-                "Partial": jax.ShapeDtypeStruct((*partials, spec.v.width), jnp.float32),
+                "Partial": jax.ShapeDtypeStruct((*partials, pages.pool.v.width), jnp.float32),
                 "PartialLse": jax.ShapeDtypeStruct(partials, jnp.float32),
             },
             scalars={
                 "table_width": np.int32(0 if table is None else table.shape[1]),
                 "num_tokens": np.int32(problem.lengths.num_tokens),
-                **_pool_scalars(pages),
+                **geometry.pool_scalars(pages.pool),
+                "mask_words": np.int32(0 if mask.bits is None else mask.bits.shape[1]),
             },
             constants={"S": spec},
             num_warps=tile.num_warps,
             num_stages=(tile.num_stages + 1) // 2 if table is None else tile.num_stages,  # see tiles._STAGES
-            pools=() if table is None else ("K", "V"),
+            max_registers=255 if max(columns.k_width, columns.v_width) > 256 and tile.num_warps <= 8 else None,
+            pools=() if table is None else ("K", "V", "KTail"),
         )
 
 
 def _dot_dtype(problem: Problem) -> np.dtype:
-    """With an fp8 cache, float16 stands in for bfloat16: see the kernel's `_prepare_queries`."""
+    """With an fp8 cache, float16 stands in for bfloat16: see the kernel's `_normalisation`."""
     cheaper = problem.pages.pool.quantised and problem.dot_dtype == jnp.bfloat16
     return jnp.dtype(jnp.float16) if cheaper else problem.dot_dtype
 
 
 def _scales(pages: Pages) -> dict[str, jax.Array]:
     return {"KScale": pages.k_scale, "VScale": pages.v_scale}
-
-
-def _page_elements(pool: Pool, half: Half) -> int:
-    return pool.page_size * pool.num_kv_heads * half.width
-
-
-def _half_spec(pool: Pool, half: Half, scale: jax.Array) -> HalfSpec:
-    return HalfSpec(
-        width=half.width,
-        block_width=triton.next_power_of_2(half.width),
-        page_elements=_page_elements(pool, half),
-        page_step=half.page_stride // _page_elements(pool, half),
-        token_stride=half.token_stride,
-        head_stride=half.head_stride,
-        scale_stride=scale.ndim,
-    )
-
-
-def _pool_scalars(pages: Pages) -> dict[str, np.integer]:
-    """Offsets are given in pages, so that the compiler can see that they keep the alignment."""
-    pool = pages.pool
-    return {
-        "num_layers": np.int32(pool.size("layer")),
-        "num_pages": np.int32(pool.num_pages),
-        "layer_pages": np.int64(pool.k.layer_stride // _page_elements(pool, pool.k)),  # V has as many in a layer
-        "v_pages": np.int64(pool.v.offset // _page_elements(pool, pool.v)),
-    }

@@ -19,7 +19,9 @@ _OUTPUTS = ("WorkerStarts", "Pieces", "Merges"), ("WideWorkerStarts", "WidePiece
 _MOST_WARPS = 16
 
 
-def schedule_launch(gpu: Gpu, jobs: Sequence[Job], lengths: Lengths, least_block: int = 32) -> Launch:
+def schedule_launch(
+    gpu: Gpu, jobs: Sequence[Job], lengths: Lengths, ranges: jax.Array | None = None, least_block: int = 32
+) -> Launch:
     """The schedule does not depend on the block, which is how many rows of a table the kernel takes at once."""
     block = max(triton.next_power_of_2(max(job.workers for job in jobs)), least_block)
     max_items = max(job.max_items(lengths) for job in jobs)
@@ -37,6 +39,7 @@ def schedule_launch(gpu: Gpu, jobs: Sequence[Job], lengths: Lengths, least_block
             "SeqLens": lengths.seq_lens,
             "KeyStarts": lengths.key_start_loc,
             "KeysBeyond": lengths.keys_beyond,
+            "Ranges": ranges,
         },
         outputs={
             **outputs,

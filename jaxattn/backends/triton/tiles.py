@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 from jaxattn.backends.target import Gpu
 
@@ -45,21 +46,51 @@ class TritonTile:
 _STAGES = 5
 
 
-def narrow_tile(gpu: Gpu, rows: int, block_dim: int, kv_bytes: int, dot_bytes: int) -> TritonTile:
+class TileSizes(NamedTuple):
+    """What a tile depends on. The widths include their padding."""
+
+    k_width: int
+    v_width: int
+    latent: bool  # whether the values are part of the keys
+    kv_bytes: int
+    dot_bytes: int
+
+    @property
+    def widest(self) -> int:
+        return max(self.k_width, self.v_width)
+
+
+def narrow_tile(gpu: Gpu, rows: int, sizes: TileSizes) -> TritonTile:
     """For decode. Two workers share an SM, so that one's loads are in flight while the other computes."""
-    if dot_bytes == 4:
+    if sizes.widest > 256:
+        return _large_head_tile(gpu, rows, sizes)
+    if sizes.dot_bytes == 4:
         return TritonTile(min(rows, 32), 16, 4, 3, 2 if gpu.roomy else 1)
-    elements = 8192 if (gpu.roomy or kv_bytes == 1) and rows < 64 else 4096
-    stages = _STAGES + 2 if gpu.roomy and kv_bytes == 1 else _STAGES  # fp8 blocks are small, so keep one more
-    return TritonTile(rows, min(elements // block_dim, 128), 4, stages, 2)
+    elements = 8192 if (gpu.roomy or sizes.kv_bytes == 1) and rows < 64 else 4096
+    stages = _STAGES + 2 if gpu.roomy and sizes.kv_bytes == 1 else _STAGES  # fp8 blocks are small, so keep one more
+    return TritonTile(rows, min(elements >> (sizes.widest - 1).bit_length(), 128), 4, stages, 2)
 
 
-def wide_tile(gpu: Gpu, block_dim: int, kv_bytes: int, dot_bytes: int) -> TritonTile:
+def wide_tile(gpu: Gpu, sizes: TileSizes) -> TritonTile:
     """For prefill: the largest tile that stays in registers."""
-    if dot_bytes == 4:  # exact float32 products do not use the tensor cores
-        return TritonTile(64 if block_dim <= 128 else 32, 16, 8, 3, 1)
-    if block_dim == 256:
-        return TritonTile(128, 32, 8, _STAGES, 1) if gpu.roomy else TritonTile(64, 16, 4, _STAGES, 1)
-    if gpu.capability == 90 and kv_bytes == 2:
+    if sizes.widest > 256:
+        return _large_head_tile(gpu, 64, sizes)
+    if sizes.dot_bytes == 4:  # exact float32 products do not use the tensor cores
+        return TritonTile(64 if sizes.widest <= 128 else 32, 16, 8, 3, 1)
+    if sizes.widest > 128:
+        keys = 64 if gpu.capability == 90 and sizes.k_width + sizes.v_width <= 320 else 32
+        return TritonTile(128, keys, 8, _STAGES, 1) if gpu.roomy else TritonTile(64, 16, 4, _STAGES, 1)
+    if gpu.capability == 90 and sizes.kv_bytes == 2:
         return TritonTile(128, 128, 8, _STAGES, 1)
-    return TritonTile(128, 64 if gpu.roomy or block_dim <= 64 else 32, 8, _STAGES, 1)
+    return TritonTile(128, 64 if gpu.roomy or sizes.widest <= 64 else 32, 8, _STAGES, 1)
+
+
+def _large_head_tile(gpu: Gpu, rows: int, sizes: TileSizes) -> TritonTile:
+    """For heads past 256. More than 32 rows of such an output spill, and one worker's blocks fill an SM."""
+    if sizes.dot_bytes == 4:
+        return TritonTile(16, 16, 8, 3, 1)
+    rows = min(rows, 32)
+    if not gpu.roomy:
+        return TritonTile(rows, 16, rows // 4, _STAGES, 1)
+    long_block_fits = gpu.capability == 90 and sizes.latent and (sizes.kv_bytes == 2 or rows == 16)
+    return TritonTile(rows, 64 if long_block_fits else 32, 8, _STAGES, 1)

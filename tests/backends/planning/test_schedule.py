@@ -37,18 +37,23 @@ def lengths_of(pairs, max_keys, requests=REQUESTS, tokens=TOKENS):
     return Lengths(np.cumsum([0, *query_lens], dtype=np.int32), key_lens, None, tokens, max_keys)
 
 
-def plan_of(jobs, lengths, least_block=32):
+def plan_of(jobs, lengths, ranges=None, least_block=32):
     """Under `make test-gpu` it is the compiled kernel's."""
     if gpu := current_target().gpu:
-        return jax.device_get(TritonBackend(gpu).schedule(jobs, lengths))
-    launch = scheduling.schedule_launch(Gpu(90, 132), jobs, lengths, least_block)
+        return jax.device_get(TritonBackend(gpu).schedule(jobs, lengths, ranges))
+    launch = scheduling.schedule_launch(Gpu(90, 132), jobs, lengths, ranges, least_block=least_block)
     return scheduling.read_plan(interpreter.run_on_host(launch))
 
 
-def check_schedule(job, lengths, schedule=None):
+def reach_of_ranges(ranges, key_len):
+    seen = [(begin, end) for begin, end in np.clip(ranges, 0, key_len).tolist() if begin < end]
+    return (min(begin for begin, _ in seen), max(end for _, end in seen)) if seen else (0, 0)
+
+
+def check_schedule(job, lengths, schedule=None, ranges=None):
     starts, query_lens, key_lens = (np.asarray(x, np.int64) for x in lengths.spans())
     contexts = np.asarray(lengths.contexts(), np.int64)
-    schedule = schedule or plan_of([job], lengths).schedules[0]
+    schedule = schedule or plan_of([job], lengths, ranges).schedules[0]
     assert (np.diff(schedule.worker_starts) >= 0).all() and schedule.worker_starts[-1] <= len(schedule.pieces)
 
     want = {}
@@ -57,8 +62,12 @@ def check_schedule(job, lengths, schedule=None):
         for row in range(0, rows * (job.min_rows <= rows <= job.max_rows), job.tile_rows):
             count = min(job.tile_rows, rows - row)
             first, last = (contexts[request] + r // job.group for r in (row, row + count - 1))
-            end = np.clip(last + job.mask.right + 1, 0, key_len)
-            begin = 0 if job.mask.left is None else np.clip(first - job.mask.left, 0, end)
+            if ranges is None:
+                end = np.clip(last + job.mask.right + 1, 0, key_len)
+                begin = 0 if job.mask.left is None else np.clip(first - job.mask.left, 0, end)
+            else:
+                offset = start - contexts[request]
+                begin, end = reach_of_ranges(ranges[first + offset : last + offset + 1], key_len)
             for head in range(job.kv_heads):
                 want[request, head, start * job.group + row, count, contexts[request] - start] = begin, end
 
@@ -101,6 +110,17 @@ def test_every_key_of_every_tile_is_covered_once_and_evenly(name, pairs):
 @pytest.mark.parametrize("name", JOBS)
 def test_costs_do_not_overflow_at_the_longest_contexts(name):
     check_schedule(JOBS[name], lengths_of([(1, 2**31 - 1)] * 20 + [(2900, 2**31 - 1)], 2**31 - 1))
+
+
+@pytest.mark.on_gpu
+@pytest.mark.parametrize("name", ["narrow", "wide", "invariant"])
+def test_a_tile_gets_the_keys_that_its_ranges_reach(name):
+    rng = np.random.default_rng(0)
+    begins = np.arange(TOKENS) * 70 - 300 + rng.integers(0, 2000, TOKENS)
+    ranges = np.column_stack([begins, begins + rng.integers(-500, 3000, TOKENS)]).astype(np.int32)
+    ranges[[1, 40]] = [-(2**31), 2**31 - 1], [2**31 - 1, -(2**31)]
+    lengths = lengths_of([(1, 9000), (1, 700), (5, 60000), (300, 20000), (0, 5), (2, 0), (70, 60000)], 60000)
+    check_schedule(dataclasses.replace(JOBS[name], mask=Mask(None, None, ranged=True)), lengths, ranges=ranges)
 
 
 @pytest.mark.floor

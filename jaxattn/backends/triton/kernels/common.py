@@ -60,15 +60,23 @@ def in_head(mask: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def locate_layer(Layer: tl.tensor, num_layers: tl.tensor, num_pages: tl.tensor, layer_pages: tl.tensor) -> tuple:
-    """The layer, its first page, and how many pages may be followed: none if the layer does not exist."""
+def head_columns(Heads: tl.tensor, index: tl.tensor, PART: tl.constexpr) -> tl.tensor:
+    """The addresses of some columns of the heads at `index`, in an array that is seen as `[n, D]`."""
+    return (
+        Heads + index.to(tl.int64)[:, None] * PART.head_width + (PART.first + tl.arange(0, PART.block_width))[None, :]
+    )
+
+
+@triton.jit
+def locate_layer(Layer: tl.tensor, num_layers: tl.tensor, num_pages: tl.tensor, layer_rows: tl.tensor) -> tuple:
+    """The layer, its first row in the pool, and how many pages may be followed: none if the layer does not exist."""
     layer = 0
     if Layer is not None:
         layer = tl.load(Layer)
         exists = (layer >= 0) & (layer < num_layers)
         layer = tl.where(exists, layer, 0)
         num_pages = tl.where(exists, num_pages, 0)
-    return layer, layer * layer_pages, num_pages
+    return layer, layer * layer_rows, num_pages
 
 
 @triton.jit
@@ -91,9 +99,9 @@ def store_result(
     kv_head: tl.tensor,
     valid: tl.tensor,
     S: tl.constexpr,
+    VALUES: tl.constexpr,
 ) -> None:
-    """Finish the softmax of some rows: add the sink, divide, and store."""
-    VALUES: tl.constexpr = S.v
+    """Finish the softmax of some rows, for the columns `VALUES`: add the sink, divide, and store."""
     head, index = query_heads(rows, kv_head, S)
     if Sinks is not None:
         sink = tl.load(Sinks + head) * LOG2_E
@@ -101,7 +109,6 @@ def store_result(
         decay = tl.exp2(top - new_top)
         top, total, value_scale = new_top, total * decay + tl.exp2(sink - new_top), value_scale * decay
     out = weighted * (value_scale / tl.where(total == 0, 1.0, total))[:, None]
-    where = Out + index.to(tl.int64)[:, None] * VALUES.width + tl.arange(0, VALUES.block_width)[None, :]
-    tl.store(where, out.to(Out.dtype.element_ty), mask=in_head(valid, VALUES))
+    tl.store(head_columns(Out, index, VALUES), out.to(Out.dtype.element_ty), mask=in_head(valid, VALUES))
     if Lse is not None:
         tl.store(Lse + index, (top + tl.log2(total)) * LN_2, mask=valid)

@@ -6,6 +6,8 @@ import triton.language as tl
 from jaxattn.backends.triton.kernels.common import column_addresses
 from jaxattn.core.masks import TreeRow
 
+_TOKENS_AT_ONCE = tl.constexpr(8)
+
 
 @triton.jit
 def first_key(position: tl.tensor, left: tl.tensor) -> tl.tensor:
@@ -29,6 +31,30 @@ def tree_row(Tree: tl.tensor, token: tl.tensor) -> tl.tensor:
 def tree_columns(Rows: tl.tensor) -> TreeRow:
     """The address of each of their columns."""
     return TreeRow(*column_addresses(Rows, len(TreeRow._fields)))
+
+
+@triton.jit
+def load_ranges(Ranges: tl.tensor, tokens: tl.tensor, real: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tuple:
+    """The tokens' `Mask.ranges`, within the keys from `begin` to `end`. A token that is not `real` sees none."""
+    first = tl.load(Ranges + 2 * tokens, mask=real, other=0)
+    stop = tl.load(Ranges + 2 * tokens + 1, mask=real, other=0)
+    return tl.maximum(first, begin), tl.minimum(stop, end)
+
+
+@triton.jit
+def keys_in_ranges(
+    job: tl.tuple, Ranges: tl.tensor, first_row: tl.tensor, num_rows: tl.tensor, key_len: tl.tensor
+) -> tuple:
+    """For each of several tiles, the keys `[begin, end)` that some of its rows see. Rows are counted in all of q."""
+    first_token = first_row // job.group
+    count = tl.where(num_rows > 0, (first_row + num_rows - 1) // job.group - first_token + 1, 0)
+    begin, end = key_len, key_len * 0
+    for done in range(0, tl.max(count, 0), _TOKENS_AT_ONCE):
+        token = done + tl.arange(0, _TOKENS_AT_ONCE)[None, :]
+        first, stop = load_ranges(Ranges, first_token[:, None] + token, token < count[:, None], 0, key_len[:, None])
+        begin = tl.minimum(begin, tl.min(tl.where(first < stop, first, key_len[:, None]), 1))
+        end = tl.maximum(end, tl.max(tl.where(first < stop, stop, 0), 1))
+    return tl.minimum(begin, end), end
 
 
 @triton.jit
@@ -65,6 +91,23 @@ def visible(positions: tl.tensor, start: tl.tensor, begin: tl.tensor, end: tl.te
     if S.left is not None:
         seen &= keys >= tl.maximum(begin, first_key(positions, S.left))[:, None]
     return seen
+
+
+@triton.jit
+def visible_in_ranges(firsts: tl.tensor, stops: tl.tensor, start: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    keys = start + tl.arange(0, S.block_keys)[None, :]
+    return (keys >= firsts[:, None]) & (keys < stops[:, None])
+
+
+@triton.jit
+def visible_in_bits(Words: tl.tensor, stops: tl.tensor, start: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """`Words` is each row's start in `Mask.bits`, which holds at least the keys before its stop."""
+    bit = start % 32 + tl.arange(0, S.block_keys)[None, :]
+    word = tl.full([S.tile_rows, S.block_keys], 0, tl.int32)
+    for i in tl.static_range((S.block_keys + 31) // 32):
+        loaded = tl.load(Words + start // 32 + i, mask=start + 32 * i < stops, other=0)
+        word = tl.where(bit // 32 == i, loaded[:, None], word)
+    return (word >> (bit & 31)) & 1 == 1
 
 
 @triton.jit

@@ -52,6 +52,7 @@ def _merge(
     P: tl.constexpr,
 ) -> None:
     """Partials are added in a fixed order."""
+    VALUES: tl.constexpr = S.v
     blocks = P.tile_rows // P.block_rows
     merge = Merge(*load_row(Merges, program // blocks, len(Merge._fields)))
     first = program % blocks * P.block_rows
@@ -74,7 +75,8 @@ def _merge(
             weights, decay = tl.exp2(lse - new_top[:, None]), tl.exp2(top - new_top)
             top, total = new_top, total * decay + tl.sum(weights, 1)
             weighted = weighted * decay[:, None] + tl.sum(weights[:, :, None] * values, 1)
-        store_result(Out, Lse, Sinks, weighted, top, total, 1.0, merge.first_row + rows, merge.kv_head, valid, S)
+        rows += merge.first_row
+        store_result(Out, Lse, Sinks, weighted, top, total, 1.0, rows, merge.kv_head, valid, S, VALUES)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import triton.language as tl
 from jaxattn.backends.planning import schedule
 from jaxattn.backends.planning.schedule import Merge, Piece
 from jaxattn.backends.triton.kernels.common import larger, load_row, store_row, wait_for_inputs
-from jaxattn.backends.triton.kernels.masks import keys_in_reach
+from jaxattn.backends.triton.kernels.masks import keys_in_ranges, keys_in_reach
 
 _PIECE_OVERHEAD = tl.constexpr(schedule.PIECE_OVERHEAD)
 _LEAST_SHARE = tl.constexpr(schedule.LEAST_SHARE)
@@ -79,6 +79,7 @@ def schedule_kernel(
     SeqLens: tl.tensor,
     KeyStarts: tl.tensor,
     KeysBeyond: tl.tensor,
+    Ranges: tl.tensor,  # Mask.ranges, or None
     WorkerStarts: tl.tensor,  # the first job's Schedule
     Pieces: tl.tensor,
     Merges: tl.tensor,
@@ -103,11 +104,11 @@ def schedule_kernel(
     Workers += program * S.block * len(WorkerRow._fields)
 
     lengths = QueryStarts, SeqLens, KeyStarts, KeysBeyond, num_requests, num_tokens, max_keys
-    num_items, first_token, end_token = _list_requests(job, Requests, *lengths, S)
+    num_items, first_token, end_token = _list_requests(job, Requests, Ranges, *lengths, S)
     tl.store(Owned, first_token, mask=program == 0)
     tl.store(Owned + 1, end_token, mask=program == 0)
     tl.debug_barrier()
-    total_cost = _list_items(job, Items, Requests, num_requests, num_items, S)
+    total_cost = _list_items(job, Items, Requests, Ranges, num_requests, num_items, S)
     tl.debug_barrier()
     if program == 0:
         _assign(job, WorkerStarts, Pieces, Merges, Workers, Items, num_items, total_cost, S)
@@ -137,6 +138,7 @@ def _assign(
 def _list_requests(
     job: JobRow,
     Requests: tl.tensor,
+    Ranges: tl.tensor,
     QueryStarts: tl.tensor,
     SeqLens: tl.tensor,
     KeyStarts: tl.tensor,
@@ -169,7 +171,11 @@ def _list_requests(
         context = start + tl.maximum(total_len - whole_end, -num_tokens)
 
         rows = query_len * job.group
-        _, parts = _parts(job, *keys_in_reach(job, 0, rows, context, key_len))
+        if Ranges is None:
+            _, parts = _parts(job, *keys_in_reach(job, 0, rows, context, key_len))
+        else:  # only a request of one tile has parts
+            tile_rows = tl.minimum(rows, job.tile_rows) * job.in_parts
+            _, parts = _parts(job, *keys_in_ranges(job, Ranges, start * job.group, tile_rows, key_len))
         count = _ceil_div(rows, job.tile_rows) * parts * job.kv_heads
         count = tl.where((rows >= job.min_rows) & (rows <= job.max_rows), count, 0)
         items_end = num_items + tl.cumsum(count, 0)
@@ -180,7 +186,13 @@ def _list_requests(
 
 @triton.jit
 def _list_items(
-    job: JobRow, Items: tl.tensor, Requests: tl.tensor, num_requests: tl.tensor, num_items: tl.tensor, S: tl.constexpr
+    job: JobRow,
+    Items: tl.tensor,
+    Requests: tl.tensor,
+    Ranges: tl.tensor,
+    num_requests: tl.tensor,
+    num_items: tl.tensor,
+    S: tl.constexpr,
 ) -> tl.tensor:
     """Returns the cost of them all."""
     total_cost = 0
@@ -194,7 +206,10 @@ def _list_items(
         # A request has several tiles or several parts, never both. Its last tile, which sees most keys, comes first.
         row = tl.where(job.in_parts != 0, 0, (owner.num_items - 1 - place) // job.kv_heads * job.tile_rows)
         num_rows = tl.minimum(rows - row, job.tile_rows)
-        begin, end = keys_in_reach(job, row, num_rows, owner.context, owner.key_len)
+        if Ranges is None:
+            begin, end = keys_in_reach(job, row, num_rows, owner.context, owner.key_len)
+        else:
+            begin, end = keys_in_ranges(job, Ranges, owner.start * job.group + row, num_rows, owner.key_len)
         part_keys, parts = _parts(job, begin, end)
         part = place % parts
         part_begin = _block_start(job, begin) + part * part_keys

@@ -7,16 +7,21 @@ import triton.language as tl
 
 @dataclasses.dataclass(frozen=True)
 class HeadSpec:
+    """Some columns of a head, or all."""
+
+    head_width: int
+    first: int
     width: int
     block_width: int  # the width, rounded up to a power of two
 
 
 @dataclasses.dataclass(frozen=True)
 class HalfSpec(HeadSpec):
-    """The keys, or the values: what of a `Half` does not depend on the pool's size."""
+    """Those columns of the keys, or of the values, in a pool. A *row* is the last axis of the pool's array."""
 
-    page_elements: int
-    page_step: int  # 2 where K and V pages alternate, else 1
+    row_width: int
+    column: int  # where they start in a row
+    page_stride: int
     token_stride: int
     head_stride: int
     scale_stride: int  # 1 for a scale per layer, else 0
@@ -34,14 +39,23 @@ class PoolSpec:
 
 @dataclasses.dataclass(frozen=True)
 class AttentionSpec(PoolSpec):
+    """Triton's blocks are powers of two, so a head of 192 is taken as 128 columns and a *tail* of 64.
+
+    In a latent pool the keys' tail is the rope, and the keys before it serve as the values too.
+    """
+
+    k_tail: HalfSpec | None
+    v_tail: HalfSpec | None
+    latent: bool
     group: int
     tile_rows: int
     block_keys: int
     dot_dtype: tl.dtype
     normalise_q: bool  # q's dtype has more range than dot_dtype
-    left: int | None  # these three are the Mask's
+    left: int | None  # these four are the Mask's
     right: int | None
     max_shift: int
+    bounded_left: bool
     soft_cap: float | None
     q_scale_stride: int  # 1 for a scale per request and KV head, else 0
     slope_stride: int  # Hq for slopes per request, else 0

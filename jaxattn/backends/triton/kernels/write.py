@@ -20,28 +20,28 @@ def write_kernel(
     num_tokens: tl.tensor,
     num_layers: tl.tensor,
     num_pages: tl.tensor,
-    layer_pages: tl.tensor,  # pages of K and V from one layer to the next
-    v_pages: tl.tensor,  # pages from the start of K to the start of V
+    layer_rows: tl.tensor,  # rows of the pool from one layer to the next
+    v_rows: tl.tensor,  # and from the first key to the first value
     S: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
-    """A program takes `BLOCK_ROWS` rows of `NewK` and `NewV`, seen as `[T * Hkv, D]`."""
+    """A program takes `BLOCK_ROWS` rows of `NewK` and `NewV`, the pool's two halves, seen as `[T * Hkv, D]`."""
     KEYS: tl.constexpr = S.k  # Triton 3.6 passes a field of a constant on only if it is named so
     VALUES: tl.constexpr = S.v
     wait_for_inputs(S)
-    layer, first_page, num_pages = locate_layer(Layer, num_layers, num_pages, layer_pages)
+    layer, first_row, num_pages = locate_layer(Layer, num_layers, num_pages, layer_rows)
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     token, head = rows // S.kv_heads, rows % S.kv_heads
     slot = tl.load(Slots + token, mask=token < num_tokens, other=-1)
     in_pool = (slot >= 0) & (slot // S.page_size < num_pages)
 
     k_mask, v_mask = in_head(in_pool, KEYS), in_head(in_pool, VALUES)
-    k_source, k_target = _offsets(rows, slot, head, first_page, S.page_size, KEYS)
-    v_source, v_target = _offsets(rows, slot, head, first_page, S.page_size, VALUES)
+    k_source, k_target = _offsets(rows, slot, head, first_row, S.page_size, KEYS)
+    v_source, v_target = _offsets(rows, slot, head, first_row, S.page_size, VALUES)
     k, v = tl.load(NewK + k_source, mask=k_mask), tl.load(NewV + v_source, mask=v_mask)
     _store(K + k_target, k, KScale + layer * KEYS.scale_stride, k_mask, S)
     if V is None:
-        _store(K + v_pages * VALUES.page_elements + v_target, v, VScale + layer * VALUES.scale_stride, v_mask, S)
+        _store(K + v_rows * VALUES.row_width + v_target, v, VScale + layer * VALUES.scale_stride, v_mask, S)
     else:
         _store(V + v_target, v, VScale + layer * VALUES.scale_stride, v_mask, S)
 
@@ -51,15 +51,15 @@ def _offsets(
     rows: tl.tensor,
     slot: tl.tensor,
     head: tl.tensor,
-    first_page: tl.tensor,
+    first_row: tl.tensor,
     PAGE_SIZE: tl.constexpr,
     HALF: tl.constexpr,
 ) -> tuple:
     """Where the rows are in the new K or V, and where they go in the pool."""
     dims = tl.arange(0, HALF.block_width)[None, :]
-    page = first_page + (slot // PAGE_SIZE).to(tl.int64) * HALF.page_step
+    row = first_row + (slot // PAGE_SIZE).to(tl.int64) * (HALF.page_stride // HALF.row_width)
     within = (slot % PAGE_SIZE).to(tl.int64) * HALF.token_stride + head * HALF.head_stride
-    return rows[:, None] * HALF.width + dims, (page * HALF.page_elements + within)[:, None] + dims
+    return rows[:, None] * HALF.width + dims, (row * HALF.row_width + HALF.column + within)[:, None] + dims
 
 
 @triton.jit
