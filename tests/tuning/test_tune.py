@@ -209,7 +209,7 @@ def test_the_check_sees_nan_from_the_rest_of_a_page(monkeypatch):
         if spec.tile.wide:
             zero_unowned_values(spec, *arguments, **keywords)
 
-    monkeypatch.setattr("jaxattn.backends.mosaic.kernels.attention.zero_unowned_values", only_in_prefill)
+    monkeypatch.setattr("jaxattn.backends.mosaic.kernels.decode.zero_unowned_values", only_in_prefill)
     MosaicBackend.attend.clear_cache()
     with pytest.raises(check.WrongResult, match="by nan"):
         check.CHECKS["mixed batch"].run("mosaic-interpret", small=True)

@@ -23,14 +23,15 @@ def spec(problem: Problem, tile: MosaicTile) -> MosaicSpec:
 
 
 def operands(problem: Problem, schedule: Schedule) -> Operands:
-    pages, pool, options = problem.pages, problem.pages.pool, problem.options
-    grouped = len(problem.q), pool.num_kv_heads, problem.group, pool.k.width
+    pages, options = problem.pages, problem.options
+    first, second = pages.half_arrays
     return Operands(
         worker_starts=schedule.worker_starts,
         pieces=schedule.pieces,
-        q=problem.q.astype(problem.dot_dtype).reshape(grouped),
-        k=_for_tma(problem, pages.k_array),
-        v=_for_tma(problem, pages.v_array) if isinstance(pages.data, tuple) else None,
+        q=_grouped(problem, problem.q),
+        q_rope=None if problem.q_rope is None else _grouped(problem, problem.q_rope),
+        k=_for_tma(problem, first),
+        v=_for_tma(problem, second) if isinstance(pages.data, tuple) else None,
         table=problem.block_table,
         key_starts=problem.lengths.key_start_loc,
         layer=_flat(pages.layer),
@@ -41,7 +42,13 @@ def operands(problem: Problem, schedule: Schedule) -> Operands:
         slopes=_flat(options.alibi_slopes),
         sinks=_flat(options.sinks),
         tree=_flat(problem.mask.tree),
+        ranges=_flat(problem.mask.ranges),
     )
+
+
+def _grouped(problem: Problem, q: jax.Array) -> jax.Array:
+    tokens, heads, width = q.shape
+    return q.astype(problem.dot_dtype).reshape(tokens, heads // problem.group, problem.group, width)
 
 
 def _for_tma(problem: Problem, array: jax.Array) -> jax.Array:

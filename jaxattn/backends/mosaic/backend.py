@@ -21,7 +21,8 @@ from jaxattn.core.placement import per_device
 from jaxattn.core.pool import PoolData
 from jaxattn.core.rules import INT32_MAX
 
-_HEAD_SIZES = (64, 128, 256)
+_HEAD_SIZES = ((64, 64), (128, 128), (256, 256), (192, 128))  # of K and V
+_LATENT_SIZES = (512, 64)
 _MAX_POOL_ROWS = 2**30  # a TMA's coordinates have 32 bits, and the producer points past the end of the pool
 
 
@@ -44,9 +45,12 @@ class MosaicBackend:
         pool, q_dtype = problem.pages.pool, problem.q.dtype
         if problem.dot_dtype == jnp.float32:
             return f"it multiplies in bfloat16 or float16, and {q_dtype} queries on {pool.dtype} keys need float32"
-        for width in pool.k.width, pool.v.width:
-            if width not in _HEAD_SIZES:
-                return f"its head sizes are 64, 128 and 256, and this one is {width}"
+        if pool.latent and pool.widths != _LATENT_SIZES:
+            return f"its latent keys are 512+64, and these are {plans.head_name(pool)}"
+        if not pool.latent and pool.widths not in _HEAD_SIZES:
+            return f"its head sizes are 64, 128, 256 and 192/128, and this one is {plans.head_name(pool)}"
+        if problem.mask.bits is not None:
+            return "it takes key_ranges, but no general mask"
         if problem.block_table is not None and pool.page_size % 8:
             return f"its page sizes are multiples of 8, and this one is {pool.page_size}"
         if pool.num_slots * pool.num_kv_heads * pool.size("layer") * 2 >= _MAX_POOL_ROWS:
@@ -55,18 +59,22 @@ class MosaicBackend:
 
     def default_tiles(self, problem: Problem) -> dict[str, MosaicTile]:
         """The narrow tile, unless a token's rows are too many for it, and then the wide one."""
-        width, fp8 = problem.pages.pool.k.width, problem.pages.pool.quantised
+        pool = problem.pages.pool
+        kind = f"of {plans.head_name(pool)}, {'fp8' if pool.quantised else '16-bit'}"
         needed = plans.narrow_rows(problem, tiles.MAX_NARROW_ROWS)
         rows = math.ceil(needed / tiles.NARROW_ROW_STEP) * tiles.NARROW_ROW_STEP
-        chosen = []
+        chosen = {}
         if rows <= tiles.MAX_NARROW_ROWS:
-            chosen.append(tiles.narrow_tile(rows, width, fp8))
-        chosen.append(tiles.wide_tile(width, fp8))
-        return {f"{tile.rows} rows of {width}, {'fp8' if fp8 else '16-bit'}": tile for tile in chosen}
+            chosen[f"{rows} rows {kind}"] = tiles.narrow_tile(rows, pool)
+        wide = tiles.wide_tile(pool)
+        if pool.head_dim == 192 and problem.options.out_dtype == jnp.float32:
+            kind += ", float32 output"
+            wide = wide if pool.quantised else tiles.WIDE_192_FLOAT32_TILE
+        return chosen | {f"{wide.rows} rows {kind}": wide}
 
     def jobs(self, problem: Problem) -> list[tuple[MosaicTile, Job]]:
         chosen = [dict(self.tuned).get(kind, tile) for kind, tile in self.default_tiles(problem).items()]
-        used_rows = [tile.consumers * tile.subtile_rows(problem.group) for tile in chosen]
+        used_rows = [tile.subtiles * tile.subtile_rows(problem.group) for tile in chosen]
         ranges = [(1, INT32_MAX)] if chosen[0].wide else plans.row_ranges(problem, used_rows[0])
         return [
             (tile, plans.make_job(problem, served, tile_rows, tile.keys, self.gpu.num_sms))
@@ -74,7 +82,7 @@ class MosaicBackend:
         ]
 
     def plan(self, problem: Problem) -> Plan:
-        return self._triton.schedule([job for _, job in self.jobs(problem)], problem.lengths)
+        return self._triton.schedule([job for _, job in self.jobs(problem)], problem.lengths, problem.mask.ranges)
 
     @functools.partial(jax.jit, static_argnums=0)
     @per_device

@@ -59,7 +59,8 @@ def _copy_out(thread: Thread, source: Any, target: Global, *leaves: Any, **param
 
 def _tma_view(ref: Any, transforms: Sequence[Any]) -> View:
     view = ref.select(transforms)
-    if (view.values.ctypes.data - ref.values.ctypes.data) % 128 or max(view.values.shape) > 256:
+    too_long = not view.tiled and max(view.values.shape) > 256  # a tiled box has an axis for its panels
+    if (view.values.ctypes.data - ref.values.ctypes.data) % 128 or too_long:
         raise KernelFault("a TMA's box must be aligned to 128 bytes in shared memory, and at most 256 long")
     return view
 

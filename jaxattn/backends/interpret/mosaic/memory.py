@@ -133,7 +133,8 @@ class SharedBuffer:
         for transform in transforms:
             match type(transform).__name__:
                 case "ExtractAliasedRef":
-                    values = values[transform.offset :].view(transform.dtype).reshape(transform.shape)
+                    values = values[transform.offset :].view(transform.dtype)
+                    values = values[: math.prod(transform.shape)].reshape(transform.shape)
                     layout = layout and layout[transform.alias_group_idx]
                     if transform.shape[-1] * transform.dtype.itemsize > 128 and layout:
                         raise KernelFault("only panels are laid out alike with and without tiling")

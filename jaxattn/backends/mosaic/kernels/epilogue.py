@@ -10,8 +10,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxattn.backends.mosaic.kernels import memory
+from jaxattn.backends.mosaic.kernels.fragments import FragmentLayout, store
 from jaxattn.backends.mosaic.kernels.indexed import gather, scatter
-from jaxattn.backends.mosaic.kernels.memory import FragmentLayout, SharedMemory
+from jaxattn.backends.mosaic.kernels.memory import SharedMemory
 from jaxattn.backends.mosaic.kernels.softmax import LOG2_E, SoftmaxState, query_heads
 from jaxattn.backends.mosaic.kernels.spec import MosaicSpec, Operands, Ref, Results, quotient
 from jaxattn.backends.mosaic.tiles import PANEL
@@ -26,6 +27,7 @@ class Epilogue:
     smem: SharedMemory
     subtile: Piece
     consumer: jax.Array | int
+    first_column: int = 0  # of this consumer's part of the output. The consumer with column 0 stores the LSE.
 
     def store(self, state: SoftmaxState, out_parts: list[jax.Array], v_scale: jax.Array) -> None:
         """`out_parts` are the sums of PV, divided along the head's columns."""
@@ -43,7 +45,7 @@ class Epilogue:
             rescale = jnp.exp2(state.row_max - row_max)
             state = SoftmaxState(row_max, state.row_sum * rescale + jnp.exp2(sink - row_max))
             scale *= rescale
-        if self.out_refs.lse is not None:
+        if self.out_refs.lse is not None and self.first_column == 0:
             self._store_lse(state)
         self._store_output(self._normalise(state, out_parts, scale))
 
@@ -63,7 +65,7 @@ class Epilogue:
         ]
         staged = memory.staged_out_panels(spec)
         swizzled = spec.out_dtype.itemsize == 2
-        tiled_smem, boxes_smem = memory.wgmma_view(self.smem.out), memory.tma_view(self.smem.out)
+        tiled_smem, boxes_smem = memory.wgmma_view(self.smem.out_views), memory.tma_view(self.smem.out_views)
 
         def copy(box_ref: Ref, box_smem: Ref) -> None:
             plgpu.copy_smem_to_gmem(box_smem, box_ref)
@@ -75,18 +77,21 @@ class Epilogue:
                 panel_smem = tiled_smem.at[self.consumer * staged + i]
                 layout.store(panel_smem, panels[first + i].astype(spec.out_dtype), optimized=swizzled)
             plgpu.commit_smem()  # TMA sees these stores only after a fence
-            panels_smem = {(first + i) * PANEL: boxes_smem.at[self.consumer * staged + i] for i in range(staged)}
+            column = self.first_column + first * PANEL
+            panels_smem = {column + i * PANEL: boxes_smem.at[self.consumer * staged + i] for i in range(staged)}
             memory.copy_rows(spec, self.subtile, self.out_refs.out, panels_smem, copy, exact=True)
 
     def _store_partial(self, state: SoftmaxState, out_parts: list[jax.Array], scale: jax.Array) -> None:
         """Straight from registers, in float32. A partial has room for the whole tile, so spare rows do no harm."""
         layout, size, index = self._layout, self.spec.tile.subtile_size, self.subtile.partial
-        rows = pl.ds(self.consumer * size, size)
+        rows = pl.ds(0 if self.spec.tile.splits_columns else self.consumer * size, size)
         for i, part in enumerate(self._normalise(state, out_parts, scale)):
             width = layout.width(part)
-            layout.store(self.out_refs.partial.at[index, rows, pl.ds(i * width, width)], part, optimized=False)
-        lse = state.row_max + jnp.log2(state.row_sum)
-        memory.store(self.out_refs.partial_lse.at[index, rows], lse, optimized=False)
+            columns = pl.ds(self.first_column + i * width, width)
+            layout.store(self.out_refs.partial.at[index, rows, columns], part, optimized=False)
+        if self.first_column == 0:
+            lse = state.row_max + jnp.log2(state.row_sum)
+            store(self.out_refs.partial_lse.at[index, rows], lse, optimized=False)
 
     def _normalise(self, state: SoftmaxState, out_parts: list[jax.Array], scale: jax.Array) -> list[jax.Array]:
         """A row that saw no key stays 0."""

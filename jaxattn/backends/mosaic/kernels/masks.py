@@ -10,11 +10,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxattn.backends.mosaic.kernels.fragments import FragmentLayout
 from jaxattn.backends.mosaic.kernels.indexed import gather
-from jaxattn.backends.mosaic.kernels.memory import FragmentLayout
 from jaxattn.backends.mosaic.kernels.spec import MosaicSpec, Ref, quotient, remainder
 from jaxattn.backends.mosaic.tiles import PANEL, WGMMA_ROWS
 from jaxattn.backends.planning.schedule import Piece
@@ -23,6 +24,7 @@ from jaxattn.core.rules import MAX_TREE_TOKENS
 
 _TREE_WIDTH = len(TreeRow._fields)
 _TREE_COLUMN = TreeRow(*range(_TREE_WIDTH))
+_RANGES_AT_ONCE = 8  # their loads are in flight together
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +32,13 @@ class SubtileMask:
     spec: MosaicSpec
     subtile: Piece
     tree_ref: Ref  # Mask.tree, flattened, or None
+    ranges_ref: Ref  # Mask.ranges, likewise
 
     def keys_seen_by_all(self) -> tuple[jax.Array, jax.Array]:
         """The keys `[begin, end)` that every row sees. A block among them needs no mask."""
         spec, subtile, mask = self.spec, self.subtile, self.spec.mask
+        if mask.ranged:
+            return self._common_range()
         begin, end = subtile.key_begin, subtile.key_end
         if mask.left is not None:
             last_place = quotient(subtile.first_row + spec.subtile_rows - 1, spec.group) + subtile.position_offset
@@ -50,8 +55,11 @@ class SubtileMask:
         layout, subtile, mask, block_keys = self._layout, self.subtile, self.spec.mask, self.spec.tile.keys
         # `coarse < bound - fine` stands for `key < bound`, and never forms the sum.
         coarse, fine = layout.split_key_indices()
-        positions = self._row_positions()
+        if mask.ranged:
+            first, stop = (layout.broadcast_rows(bound - start, block_keys) for bound in self._row_ranges())
+            return (coarse >= first - fine) & (coarse < stop - fine)
 
+        positions = self._row_positions()
         if mask.right is None or self.tree_ref is not None:
             before_end = coarse < subtile.key_end - start - fine
         else:
@@ -92,6 +100,36 @@ class SubtileMask:
     @property
     def _layout(self) -> FragmentLayout:
         return FragmentLayout(self.spec.tile)
+
+    def _common_range(self) -> tuple[jax.Array, jax.Array]:
+        """Every thread reads every token's range, which spares the warps a reduction through shared memory."""
+        spec, subtile = self.spec, self.subtile
+        first_token = quotient(subtile.first_row, spec.group)
+        last_token = jnp.minimum(quotient(subtile.first_row + subtile.num_rows - 1, spec.group), self._last_ranged)
+        at_once = min(max(spec.subtile_rows // spec.group, 1), _RANGES_AT_ONCE)
+
+        def narrow(step: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            begin, end = bounds
+            for i in range(at_once):
+                token = jnp.minimum(first_token + step * at_once + i, last_token)
+                begin = jnp.maximum(begin, self.ranges_ref[2 * token])
+                end = jnp.minimum(end, self.ranges_ref[2 * token + 1])
+            return begin, end
+
+        steps = quotient(jnp.maximum(last_token - first_token, 0), at_once) + 1
+        begin, end = lax.fori_loop(jnp.int32(0), steps, narrow, (subtile.key_begin, subtile.key_end))
+        return begin, jnp.maximum(end, 0)
+
+    def _row_ranges(self) -> list[jax.Array]:
+        """Each row's first key and its stop, within the piece's keys."""
+        tokens = jnp.minimum(self._row_tokens(), self._last_ranged)
+        bounds = [gather(self.ranges_ref, 2 * tokens + column, self._layout.per_row) for column in (0, 1)]
+        return [jnp.minimum(jnp.maximum(bound, self.subtile.key_begin), self.subtile.key_end) for bound in bounds]
+
+    @property
+    def _last_ranged(self) -> int:
+        """The last token that has a range. A subtile's spare rows may lie past it."""
+        return self.ranges_ref.size // 2 - 1
 
     def _row_positions(self) -> jax.Array:
         if self.tree_ref is None:
@@ -159,7 +197,7 @@ def zero_unowned_values(
                 v_smem[...] = jnp.where(owned, v_smem[...], jnp.zeros((), v_smem.dtype))
         plgpu.commit_smem()  # wgmma sees these stores only after a fence
 
-    edges = [begin, end] if may_be_first and spec.mask.left is not None else [end]
+    edges = [begin, end] if may_be_first and spec.mask.bounded_left else [end]
     for edge in edges:
         in_block = edge.astype(jnp.uint32) < spec.tile.keys
         cuts_a_box = remainder(edge, spec.box_keys) != 0

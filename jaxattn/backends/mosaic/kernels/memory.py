@@ -1,4 +1,4 @@
-"""Where values live: the pipelines in shared memory, and the layout of a consumer's fragments in registers.
+"""The pipelines in shared memory.
 
 wgmma reads *panels*: rows of 128 bytes, swizzled, and tiled in groups of 8. A TMA into such a buffer must start at a
 multiple of 8 rows of its source, which a page does. Queries, outputs and unpaged keys start anywhere, so their buffers
@@ -6,19 +6,18 @@ are unions of two views: `wgmma_view` is tiled, and in `tma_view` a panel is a p
 both start at the union's first byte, which Pallas does not promise.
 """
 
-import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxattn.backends.mosaic.kernels.spec import MosaicSpec, Ref, quotient, remainder
-from jaxattn.backends.mosaic.tiles import PANEL, MosaicTile
+from jaxattn.backends.mosaic.tiles import PANEL
 from jaxattn.backends.planning.schedule import Piece
 
 _TILING, _SWIZZLE = plgpu.TilingTransform((8, PANEL)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
@@ -27,36 +26,51 @@ _TILING, _SWIZZLE = plgpu.TilingTransform((8, PANEL)), plgpu.SwizzleTransform(12
 class SharedMemory(NamedTuple):
     """Descriptions of buffers outside the kernel, and references to them inside it."""
 
-    q: "Pipeline"  # a union of [stages * consumers * panels, subtile_size, 64]
+    q: "Pipeline"  # a union of [stages * subtiles * panels, subtile_size, 64]
     k: "Pipeline"  # [stages, keys, Dk], or with `kv_in_panels` a union of [stages * panels, keys, 64]
     v: "Pipeline"
-    k_fp8: "Pipeline | None"  # bytes, [stages, keys, Dk]
+    k_fp8: "Pipeline | None"  # bytes, [stages * parts, keys, fp8_part_width]
     v_fp8: "Pipeline | None"
-    out: Ref  # a union of [consumers * staged_out_panels, subtile_size, 64]
+    out: Ref  # a union of [consumers * staged_out_panels, subtile_size, 64], or None: see `out_views`
     weights: Ref  # P, [subtile_size, keys], in decode; else None
     turn_barriers: Ref  # one for each consumer, in prefill; else None
+    handover: "Pipeline | None"  # a `Handover`, in the latent kernel
 
     @classmethod
     def allocate(cls, spec: MosaicSpec) -> Self:
         tile, pool = spec.tile, spec.pool
         return cls(
             q=_query_pipeline(spec),
-            k=_kv_pipeline(spec, tile.k_stages, pool.k.width, spec.q_dtype),
-            v=_kv_pipeline(spec, tile.v_stages, pool.v.width, spec.v_dtype),
-            k_fp8=_fp8_pipeline(spec, pool.k.width) if pool.quantised else None,
-            v_fp8=_fp8_pipeline(spec, pool.v.width) if pool.quantised else None,
-            out=_panel_union(tile.consumers * staged_out_panels(spec), tile.subtile_size, spec.out_dtype),
+            k=_kv_pipeline(spec, tile.k_stages, spec.k.width, spec.q_dtype, consumers=tile.subtiles),
+            v=_kv_pipeline(spec, tile.v_stages, spec.v.width, spec.v_dtype, consumers=tile.consumers),
+            k_fp8=_fp8_pipeline(spec, spec.k.width) if pool.quantised else None,
+            v_fp8=_fp8_pipeline(spec, spec.v.width) if pool.quantised else None,
+            out=None if tile.splits_columns else plgpu.RefUnion(*_output_views(spec)),
             weights=None if tile.wide else _tiled((tile.subtile_size, tile.keys), spec.v_dtype),
-            turn_barriers=plgpu.Barrier(num_barriers=tile.consumers) if tile.wide else None,
+            turn_barriers=plgpu.Barrier(num_barriers=2) if tile.subtiles == 2 else None,
+            handover=_handover_pipeline(spec) if tile.splits_columns else None,
         )
 
-    def key_panels(self, spec: MosaicSpec, stage: jax.Array) -> list[Ref]:
-        """A block of K as wgmma reads it."""
-        return _column_parts(spec, self.k.buffer, stage, spec.pool.k.width, PANEL)
+    @property
+    def out_views(self) -> Ref:
+        """The union in which the output is staged. The latent kernel has room for it only where its queries were."""
+        return self.q.buffer[2:] if self.out is None else self.out
+
+    def key_panels(self, spec: MosaicSpec, k_stage: jax.Array, v_stage: jax.Array | None = None) -> list[Ref]:
+        """A block of whole keys as wgmma reads it. Latent keys begin with their values, so they need `v_stage`."""
+        panels = _column_parts(spec, self.k.buffer, k_stage, spec.k.width, PANEL)
+        return panels if v_stage is None else self.value_parts(spec, v_stage, PANEL) + panels
 
     def value_parts(self, spec: MosaicSpec, stage: jax.Array, part_width: int) -> list[Ref]:
         """A block of V as wgmma reads it, in parts of at most `part_width` columns."""
-        return _column_parts(spec, self.v.buffer, stage, spec.pool.v.width, part_width)
+        return _column_parts(spec, self.v.buffer, stage, spec.v.width, part_width)
+
+
+class Handover(NamedTuple):
+    """What the latent kernel's first consumer leaves for the second."""
+
+    weights: Ref  # P, [64, keys]
+    per_row: Ref  # float32 [2, 64]
 
 
 class Pipeline(NamedTuple):
@@ -87,10 +101,10 @@ class Pipeline(NamedTuple):
             return self.stages - 1 - stage
         return jnp.where(stage == self.stages - 1, jnp.int32(0), stage + 1)
 
-    def producer_acquire(self, stage: jax.Array) -> None:
+    def producer_acquire(self, stage: jax.Array | int) -> None:
         plgpu.barrier_wait(self.empty_barriers.at[stage])
 
-    def producer_commit(self, stage: jax.Array) -> None:
+    def producer_commit(self, stage: jax.Array | int) -> None:
         """For a stage that was filled by stores, which wgmma sees only after a fence. A TMA arrives by itself."""
         plgpu.commit_smem()
         plgpu.barrier_arrive(self.full_barriers.at[stage])
@@ -107,58 +121,90 @@ class Pipeline(NamedTuple):
             self.consumer_release(stage)
 
 
+class KVStages(NamedTuple):
+    """A consumer's place in the pipelines of K and V, which run on from one piece to the next."""
+
+    k: jax.Array
+    v: jax.Array
+
+    @classmethod
+    def first(cls) -> Self:
+        return cls(jnp.int32(0), jnp.int32(0))
+
+
+def transposed(matrix_smem: Ref) -> Ref:
+    """A view. wgmma reads a 16-bit operand from shared memory in either order."""
+    return matrix_smem.transpose((1, 0))
+
+
 def wgmma_view(union_smem: Ref) -> Ref:
-    tiled_smem, _ = union_smem
-    return tiled_smem
+    return union_smem[0]
 
 
 def tma_view(union_smem: Ref) -> Ref:
-    _, boxes_smem = union_smem
-    return boxes_smem
+    return union_smem[1]
 
 
 def staged_out_panels(spec: MosaicSpec) -> int:
     """How many panels of its output a consumer puts in shared memory at a time."""
-    return min(spec.v_panels, 2) if spec.out_dtype.itemsize == 2 else 1
+    cramped = spec.out_dtype.itemsize == 4 or spec.pool.head_dim == 192
+    return 1 if cramped else min(spec.v_panels, 2)
+
+
+def fp8_part_width(width: int) -> int:
+    """A block of bytes lies in parts of this many columns. A TMA's box has at most 256."""
+    return math.gcd(width, 256)
 
 
 def _query_pipeline(spec: MosaicSpec) -> Pipeline:
     tile = spec.tile
-    stages = 1 if tile.wide else 2
-    panels = tile.consumers * spec.k_panels
-    boxes_per_panel = 1 if spec.group <= tile.subtile_size else tile.subtile_size  # see `copy_rows`
-    buffer = _panel_union(stages * panels, tile.subtile_size, spec.q_dtype)
+    stages = 1 if tile.wide or (spec.pool.latent and tile.rows > 16) else 2
+    panels = tile.subtiles * spec.k_panels
+    boxes_per_panel = 1 if spec.group <= tile.subtile_size or spec.rows_align else tile.subtile_size  # see `copy_rows`
+    views = _panel_views(stages * panels, tile.subtile_size, spec.q_dtype)
+    buffer = plgpu.RefUnion(*views, *(_output_views(spec) if tile.splits_columns else ()))
     return Pipeline.allocate(buffer, stages=stages, writes=panels * boxes_per_panel, consumers=tile.consumers)
 
 
-def _kv_pipeline(spec: MosaicSpec, stages: int, width: int, dtype: np.dtype) -> Pipeline:
+def _output_views(spec: MosaicSpec) -> tuple[Any, Any]:
+    return _panel_views(spec.tile.consumers * staged_out_panels(spec), spec.tile.subtile_size, spec.out_dtype)
+
+
+def _handover_pipeline(spec: MosaicSpec) -> Pipeline:
+    rows = spec.tile.rows
+    buffer = Handover(_tiled((rows, spec.tile.keys), spec.v_dtype), plgpu.SMEM((2, rows), np.float32))
+    return Pipeline.allocate(buffer, stages=1, writes=1, consumers=1)
+
+
+def _kv_pipeline(spec: MosaicSpec, stages: int, width: int, dtype: np.dtype, *, consumers: int) -> Pipeline:
     tile = spec.tile
     boxes, panels = tile.keys // spec.box_keys, width // PANEL
     if spec.kv_in_panels:
-        buffer = _panel_union(stages * panels, tile.keys, dtype)
+        buffer = plgpu.RefUnion(*_panel_views(stages * panels, tile.keys, dtype))
         writes = boxes * panels
     else:
         buffer = _tiled((stages, tile.keys, width), dtype)
         writes = 1 if spec.pool.quantised else boxes  # the converter commits a whole stage at once
-    return Pipeline.allocate(buffer, stages=stages, writes=writes, consumers=tile.consumers)
+    return Pipeline.allocate(buffer, stages=stages, writes=writes, consumers=consumers)
 
 
 def _fp8_pipeline(spec: MosaicSpec, width: int) -> Pipeline:
     """Its one consumer is the converter."""
-    tile = spec.tile
-    buffer = plgpu.SMEM((tile.fp8_stages, tile.keys, width), np.uint8)
-    return Pipeline.allocate(buffer, stages=tile.fp8_stages, writes=tile.keys // spec.box_keys, consumers=1)
+    tile, part_width = spec.tile, fp8_part_width(width)
+    boxes, parts = tile.keys // spec.box_keys, width // part_width
+    buffer = plgpu.SMEM((tile.fp8_stages * parts, tile.keys, part_width), np.uint8)
+    return Pipeline.allocate(buffer, stages=tile.fp8_stages, writes=boxes * parts, consumers=1)
 
 
 def _tiled(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(_TILING, _SWIZZLE))
 
 
-def _panel_union(panels: int, rows: int, dtype: np.dtype) -> Any:
+def _panel_views(panels: int, rows: int, dtype: np.dtype) -> tuple[Any, Any]:
     shape = panels, rows, PANEL
     if dtype.itemsize == 4:  # too wide to swizzle, and never given to wgmma
-        return plgpu.RefUnion(plgpu.SMEM(shape, dtype), plgpu.SMEM(shape, dtype))
-    return plgpu.RefUnion(_tiled(shape, dtype), plgpu.SMEM(shape, dtype, transforms=(_SWIZZLE,)))
+        return plgpu.SMEM(shape, dtype), plgpu.SMEM(shape, dtype)
+    return _tiled(shape, dtype), plgpu.SMEM(shape, dtype, transforms=(_SWIZZLE,))
 
 
 def _column_parts(spec: MosaicSpec, kv_smem: Ref, stage: jax.Array, width: int, part_width: int) -> list[Ref]:
@@ -190,6 +236,15 @@ def copy_rows(
             box_ref = array_ref.at[pl.ds(token, tokens), subtile.kv_head, pl.ds(head, heads), pl.ds(column, PANEL)]
             copy(box_ref, panel_smem.at[pl.ds(row, tokens * heads)].reshape(tokens, heads, PANEL))
 
+    if spec.rows_align:
+
+        def copy_subtile() -> None:
+            token, head = quotient(subtile.first_row, group), remainder(subtile.first_row, group)
+            copy_box(token=token, tokens=1, head=head, heads=spec.subtile_rows, row=0)
+
+        pl.when(subtile.num_rows > 0 if exact else True)(copy_subtile)
+        return
+
     if group > spec.subtile_rows:
         # Not even one token fits, so the subtile may start at any head. Each row is a box.
         @pl.loop(0, subtile.num_rows if exact else spec.subtile_rows)
@@ -214,86 +269,3 @@ def copy_rows(
         def _(size: int = size) -> None:
             before = num_tokens & ~(2 * size - 1)
             copy_box(token=first_token + before, tokens=size, head=0, heads=group, row=before * group)
-
-
-@dataclasses.dataclass(frozen=True)
-class FragmentLayout:
-    """How a consumer holds a matrix of its query rows by `n` keys, or by `n` columns of a head, in registers.
-
-    Prefill holds it as [rows, n]. Decode holds its transpose, [n, rows]: a wgmma always has 64 rows but may have as few
-    as 8 columns, so keys fill the rows and no work goes to the 56 that queries would leave empty. Here "row" always
-    means a query row, so that the softmax, the mask and the epilogue are written once for both.
-    """
-
-    tile: MosaicTile
-
-    @property
-    def row_axis(self) -> int:
-        return 0 if self.tile.wide else 1
-
-    @property
-    def column_axis(self) -> int:
-        """The axis that runs over keys, or over a head's columns."""
-        return 1 - self.row_axis
-
-    @property
-    def per_row(self) -> Any:
-        """The layout of a vector with one value for each row."""
-        return plgpu.Layout.WGMMA.reduce(self.column_axis)
-
-    @property
-    def per_key(self) -> Any:
-        return plgpu.Layout.WGMMA.reduce(self.row_axis)
-
-    def shape(self, n: int) -> tuple[int, int]:
-        return (self.tile.subtile_size, n) if self.tile.wide else (n, self.tile.subtile_size)
-
-    def accumulator(self, n: int) -> Any:
-        return plgpu.ACC(self.shape(n), jnp.float32)
-
-    def fill_rows(self, value: float) -> jax.Array:
-        return plgpu.layout_cast(jnp.full(self.tile.subtile_size, value, jnp.float32), self.per_row)
-
-    def row_indices(self) -> jax.Array:
-        return plgpu.broadcasted_iota(jnp.int32, (self.tile.subtile_size,), 0, layout=self.per_row)
-
-    def key_indices(self) -> jax.Array:
-        return plgpu.broadcasted_iota(jnp.int32, (self.tile.keys,), 0, layout=self.per_key)
-
-    def split_key_indices(self) -> tuple[jax.Array, jax.Array]:
-        """Each score's key within the block, as two matrices `coarse + fine`.
-
-        In prefill `coarse` is a constant for each register and `fine` takes two registers. Their sum would take 32.
-        """
-        shape = self.shape(self.tile.keys)
-        keys = plgpu.broadcasted_iota(jnp.int32, shape, self.column_axis, layout=plgpu.Layout.WGMMA)
-        return keys & ~7, keys & 7
-
-    def broadcast_rows(self, per_row: jax.Array, n: int) -> jax.Array:
-        matrix = lax.broadcast_in_dim(per_row, self.shape(n), [self.row_axis])
-        return plgpu.layout_cast(matrix, plgpu.Layout.WGMMA)
-
-    def broadcast_keys(self, per_key: jax.Array) -> jax.Array:
-        matrix = lax.broadcast_in_dim(per_key, self.shape(self.tile.keys), [self.column_axis])
-        return plgpu.layout_cast(matrix, plgpu.Layout.WGMMA)
-
-    def width(self, matrix: jax.Array) -> int:
-        return matrix.shape[self.column_axis]
-
-    def columns(self, matrix: jax.Array, first: int, n: int) -> jax.Array:
-        return matrix[:, first : first + n] if self.tile.wide else matrix[first : first + n]
-
-    def store(self, target: Ref, matrix: jax.Array, *, optimized: bool = True) -> None:
-        """Into a reference of shape [rows, n], in either memory."""
-        if not self.tile.wide:
-            target = target.transpose((1, 0))
-            matrix = plgpu.layout_cast(matrix, plgpu.Layout.WGMMA_TRANSPOSED)
-        store(target, matrix, optimized=optimized)
-
-
-def store(target: Ref, value: jax.Array, *, optimized: bool) -> None:
-    """Newer versions of Pallas refuse a store that may be slow unless it is marked, and older ones have no mark."""
-    if hasattr(plgpu, "store"):
-        plgpu.store(target, value, optimized=optimized)
-    else:
-        target[...] = value

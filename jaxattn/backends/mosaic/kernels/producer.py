@@ -5,6 +5,7 @@ fp8 cache:     producer ─TMA─> K, V as bytes ─> converter ─> K, V ─> c
 """
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic.gpu.fragmented_array import Tiling
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxattn.backends.mosaic.kernels.memory import Pipeline, SharedMemory, copy_rows, tma_view
+from jaxattn.backends.mosaic.kernels.memory import Pipeline, SharedMemory, copy_rows, fp8_part_width, tma_view
 from jaxattn.backends.mosaic.kernels.spec import (
     MosaicSpec,
     Operands,
@@ -30,6 +31,7 @@ from jaxattn.backends.mosaic.kernels.spec import (
 )
 from jaxattn.backends.mosaic.tiles import PANEL
 from jaxattn.backends.planning.schedule import Piece
+from jaxattn.core.pool import Half
 
 type _BoxIndex = dict[str, jax.Array | pl.Slice]  # by the name of the axis
 
@@ -38,8 +40,6 @@ _VALUES_PER_CONVERSION = 4096  # what fits in the few registers that prefill lea
 
 def load(spec: MosaicSpec, in_refs: Operands, smem: SharedMemory) -> None:
     """The producer. One thread can issue a TMA, so K, V and Q get a warp each, and none waits for another's stages."""
-    pool = spec.pool
-    v_ref = in_refs.k if in_refs.v is None else in_refs.v
     k_pipeline = smem.k if smem.k_fp8 is None else smem.k_fp8
     v_pipeline = smem.v if smem.v_fp8 is None else smem.v_fp8
 
@@ -47,11 +47,11 @@ def load(spec: MosaicSpec, in_refs: Operands, smem: SharedMemory) -> None:
     def _(warp: jax.Array) -> None:
         @pl.when(warp == 0)
         def _k_warp() -> None:
-            _load_blocks(spec, in_refs, in_refs.k, k_pipeline, kv_index=0, width=pool.k.width)
+            _load_blocks(spec, in_refs, spec.k, k_pipeline)
 
         @pl.when(warp == 1)
         def _v_warp() -> None:
-            _load_blocks(spec, in_refs, v_ref, v_pipeline, kv_index=1, width=pool.v.width)
+            _load_blocks(spec, in_refs, spec.v, v_pipeline)
 
         @pl.when(warp == 2)
         def _q_warp() -> None:
@@ -62,19 +62,20 @@ def _load_queries(spec: MosaicSpec, in_refs: Operands, pipeline: Pipeline) -> No
     def load_piece(piece: Piece, stage: jax.Array) -> jax.Array:
         pipeline.producer_acquire(stage)
         copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=pipeline.full_barriers.at[stage])
-        for consumer in range(spec.tile.consumers):
-            first_panel = (stage * spec.tile.consumers + consumer) * spec.k_panels
-            panels_smem = {i * PANEL: tma_view(pipeline.buffer).at[first_panel + i] for i in range(spec.k_panels)}
-            copy_rows(spec, subtile_of(spec, piece, consumer), in_refs.q, panels_smem, copy, exact=False)
+        for index in range(spec.tile.subtiles):
+            subtile, first_panel = subtile_of(spec, piece, index), (stage * spec.tile.subtiles + index) * spec.k_panels
+            panels = [tma_view(pipeline.buffer).at[first_panel + i] for i in range(spec.k_panels)]
+            if in_refs.q_rope is not None:
+                copy_rows(spec, subtile, in_refs.q_rope, {0: panels.pop()}, copy, exact=False)
+            panels_smem = {i * PANEL: panel_smem for i, panel_smem in enumerate(panels)}
+            copy_rows(spec, subtile, in_refs.q, panels_smem, copy, exact=False)
         return pipeline.next_stage(stage)
 
     for_each_piece(in_refs, load_piece, jnp.int32(0))
 
 
-def _load_blocks(
-    spec: MosaicSpec, in_refs: Operands, source_ref: Ref, pipeline: Pipeline, *, kv_index: int, width: int
-) -> None:
-    """Load K or V. `kv_index` chooses between them, if one array holds both.
+def _load_blocks(spec: MosaicSpec, in_refs: Operands, half: Half, pipeline: Pipeline) -> None:
+    """Load one half of the pool, such as K or V.
 
     A stage's barrier expects a fixed number of TMAs, so every box is issued. One that is not wanted is aimed outside
     the array, where TMA reads nothing and writes zeros.
@@ -82,7 +83,12 @@ def _load_blocks(
     layer, layer_exists = locate_layer(spec, in_refs)
     num_pages = jnp.where(layer_exists, jnp.uint32(spec.pool.num_pages), jnp.uint32(0))
     axes = spec.pool.axes if spec.paged else ("token", "head", "dim")
-    panels = width // PANEL
+    source_ref = in_refs.v if half.array else in_refs.k
+    kv_index = int(half.offset > 0)  # where an axis tells the halves apart
+    first_column = half.offset if spec.pool.kv_axis == -1 else 0
+    part_width = _part_width(spec, half)
+    parts = half.width // part_width
+    buffer_smem = tma_view(pipeline.buffer) if spec.kv_in_panels else pipeline.buffer
 
     def load_block(piece: Piece, start: jax.Array, stage: jax.Array) -> jax.Array:
         # The block table is read before the wait for a stage, which hides its latency.
@@ -93,21 +99,25 @@ def _load_blocks(
         pipeline.producer_acquire(stage)
         barrier = pipeline.full_barriers.at[stage]
         for offset, box in boxes.items():
-            index = box | {"layer": layer, "kv": kv_index, "head": piece.kv_head, "dim": slice(None)}
-            box_ref = source_ref.at[tuple(index[axis] for axis in axes)]
-            keys = pl.ds(offset, spec.box_keys)
-            if spec.kv_in_panels:
-                for panel in range(panels):
-                    panel_smem = tma_view(pipeline.buffer).at[stage * panels + panel, keys]
-                    plgpu.copy_gmem_to_smem(box_ref.at[:, pl.ds(panel * PANEL, PANEL)], panel_smem, barrier)
-            else:
-                plgpu.copy_gmem_to_smem(box_ref, pipeline.buffer.at[stage, keys], barrier)
+            for part in range(parts):
+                columns = pl.ds(first_column + part * part_width, part_width)
+                index = box | {"layer": layer, "kv": kv_index, "head": piece.kv_head, "dim": columns}
+                box_ref = source_ref.at[tuple(index[axis] for axis in axes)]
+                box_smem = buffer_smem.at[stage * parts + part, pl.ds(offset, spec.box_keys)]
+                plgpu.copy_gmem_to_smem(box_ref, box_smem, barrier)
         return pipeline.next_stage(stage)
 
     def load_piece(piece: Piece, stage: jax.Array) -> jax.Array:
         return for_each_block(spec, piece, functools.partial(load_block, piece), stage)
 
     for_each_piece(in_refs, load_piece, jnp.int32(0))
+
+
+def _part_width(spec: MosaicSpec, half: Half) -> int:
+    """The columns that one TMA fetches."""
+    if spec.pool.quantised:
+        return fp8_part_width(half.width)
+    return PANEL if spec.kv_in_panels else half.width
 
 
 def _paged_boxes(
@@ -146,9 +156,9 @@ def _unpaged_boxes(
 
 
 def _box_is_wanted(spec: MosaicSpec, piece: Piece, start: jax.Array, offset: int) -> jax.Array:
-    """Whether it holds any of the piece's keys. Only a window makes a piece begin inside a block."""
+    """Whether it holds any of the piece's keys. Only a window or a range makes a piece begin inside a block."""
     wanted = piece.key_end - start > offset
-    if spec.mask.left is not None:
+    if spec.mask.bounded_left:
         wanted &= piece.key_begin - start < offset + spec.box_keys
     return wanted
 
@@ -170,8 +180,8 @@ def convert_fp8(spec: MosaicSpec, in_refs: Operands, smem: SharedMemory) -> None
 
     def convert_block(_: jax.Array, stages: _KAndV) -> _KAndV:
         k_stages, v_stages = stages
-        k_stages = _convert_stage(spec, k_fp8, smem.k, k_stages, spec.pool.k.width, spec.q_dtype)
-        v_stages = _convert_stage(spec, v_fp8, smem.v, v_stages, spec.pool.v.width, spec.v_dtype)
+        k_stages = _convert_stage(spec, k_fp8, smem.k, k_stages, spec.k.width, spec.q_dtype)
+        v_stages = _convert_stage(spec, v_fp8, smem.v, v_stages, spec.v.width, spec.v_dtype)
         return k_stages, v_stages
 
     def convert_piece(piece: Piece, stages: _KAndV) -> _KAndV:
@@ -184,16 +194,18 @@ def convert_fp8(spec: MosaicSpec, in_refs: Operands, smem: SharedMemory) -> None
 def _convert_stage(
     spec: MosaicSpec, source: Pipeline, target: Pipeline, stages: _ConverterStages, width: int, dtype: np.dtype
 ) -> _ConverterStages:
-    keys_at_once = _VALUES_PER_CONVERSION // width if spec.tile.wide else spec.tile.keys
+    part_width = fp8_part_width(width)
+    parts, layout = width // part_width, _conversion_layout(part_width)
+    keys_at_once = _VALUES_PER_CONVERSION // part_width if spec.tile.wide else spec.tile.keys
     source.consumer_wait(stages.source)
     target.producer_acquire(stages.target)
-    for first in range(0, spec.tile.keys, keys_at_once):
-        keys = pl.ds(first, keys_at_once)
-        codes = plgpu.load(source.buffer.at[stages.source, keys], layout=_conversion_layout(width), optimized=False)
+    for part, first in itertools.product(range(parts), range(0, spec.tile.keys, keys_at_once)):
+        keys, columns = pl.ds(first, keys_at_once), pl.ds(part * part_width, part_width)
+        codes = plgpu.load(source.buffer.at[stages.source * parts + part, keys], layout=layout, optimized=False)
         values = lax.bitcast_convert_type(codes, spec.pool.dtype).astype(jnp.float16)
         if dtype != jnp.float16:  # Hopper converts fp8 only to float16
             values = values.astype(jnp.float32).astype(dtype)
-        target.buffer[stages.target, keys] = values
+        target.buffer[stages.target, keys, columns] = values
     target.producer_commit(stages.target)
     source.consumer_release(stages.source)
     return _ConverterStages(source.next_stage(stages.source), target.next_stage(stages.target))

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxattn.backends.mosaic.kernels.fragments import FragmentLayout
 from jaxattn.backends.mosaic.kernels.indexed import gather
 from jaxattn.backends.mosaic.kernels.masks import SubtileMask
-from jaxattn.backends.mosaic.kernels.memory import FragmentLayout
 from jaxattn.backends.mosaic.kernels.spec import MosaicSpec, Operands, locate_layer, remainder
 from jaxattn.backends.planning.schedule import Piece
 
@@ -38,7 +38,7 @@ class OnlineSoftmax:
 
     @classmethod
     def of(cls, spec: MosaicSpec, in_refs: Operands, scales: "Scales", subtile: Piece) -> Self:
-        mask = SubtileMask(spec, subtile, in_refs.tree)
+        mask = SubtileMask(spec, subtile, in_refs.tree, in_refs.ranges)
         begin, end = mask.keys_seen_by_all()
         if scales.sign is not None:
             end = jnp.where(scales.sign > 0, end, jnp.int32(0))
@@ -109,7 +109,7 @@ class OnlineSoftmax:
             return jnp.where(visible, scores, -jnp.inf)
 
         at_edge = self.unmasked_end - start < self.spec.tile.keys
-        if self.spec.mask.left is not None:
+        if self.spec.mask.bounded_left:
             at_edge |= start < self.unmasked_begin
         return lax.cond(at_edge, masked, lambda scores: scores, scores)
 

@@ -13,7 +13,7 @@ from jax import lax
 from jaxattn.backends.mosaic.tiles import PANEL, WGMMA_ROWS, MosaicTile
 from jaxattn.backends.planning.schedule import Piece
 from jaxattn.core.masks import Mask
-from jaxattn.core.pool import Pool
+from jaxattn.core.pool import Half, Pool
 
 type Ref = Any  # Pallas has no public type for a view of a reference
 
@@ -31,6 +31,19 @@ class MosaicSpec:
     mask: Mask  # without its arrays
     soft_cap: float | None
 
+    def __post_init__(self) -> None:
+        if self.tile.wide and self.tile.splits_columns != self.pool.latent:
+            raise ValueError(f"a wide tile has 64 rows for a latent cache, and 128 for any other; got {self.tile}")
+
+    @property
+    def k(self) -> Half:
+        """What passes through the pipeline of K. A latent passes through that of V only, and QKᵀ reads it there."""
+        return self.pool.rope or self.pool.k
+
+    @property
+    def v(self) -> Half:
+        return self.pool.v
+
     @property
     def num_heads(self) -> int:
         return self.group * self.pool.num_kv_heads
@@ -42,7 +55,7 @@ class MosaicSpec:
     @property
     def v_dtype(self) -> np.dtype:
         """What P and V are multiplied in. fp8 reaches float16 in a quarter of the instructions that bfloat16 takes."""
-        return np.dtype(jnp.float16) if self.pool.quantised else self.q_dtype
+        return np.dtype(jnp.float16) if self.pool.quantised and not self.pool.latent else self.q_dtype
 
     @property
     def box_keys(self) -> int:
@@ -51,13 +64,18 @@ class MosaicSpec:
 
     @property
     def k_panels(self) -> int:
-        """The panels in a head of Q or K."""
-        return self.pool.k.width // PANEL
+        """The panels in a head of Q, or in a whole key."""
+        return self.pool.head_dim // PANEL
 
     @property
     def v_panels(self) -> int:
         """The panels in a head of V or the output."""
-        return self.pool.v.width // PANEL
+        return self.v.width // PANEL
+
+    @property
+    def rows_align(self) -> bool:
+        """Whether each subtile is a full run of one token's heads."""
+        return self.group > self.tile.subtile_size and self.group % self.tile.subtile_size == 0
 
     @property
     def kv_in_panels(self) -> bool:
@@ -71,8 +89,9 @@ class Operands(NamedTuple):
     worker_starts: Ref  # Schedule.worker_starts
     pieces: Ref  # Schedule.pieces
     q: Ref  # [T, Hkv, group, Dk]
-    k: Ref  # the whole pool, or [total_keys, Hkv, Dk]
-    v: Ref | None  # None unless K and V are separate arrays
+    q_rope: Ref | None  # [T, 1, group, 64], for a latent pool
+    k: Ref  # the whole pool, or the first array of a pair, or [total_keys, Hkv, Dk]
+    v: Ref | None  # the second array of a pair, or None
     table: Ref | None  # [B, max_pages], for paged keys
     key_starts: Ref | None  # [B + 1], for unpaged keys
     layer: Ref | None
@@ -83,6 +102,7 @@ class Operands(NamedTuple):
     slopes: Ref | None  # [Hq] or [B * Hq]
     sinks: Ref | None  # [Hq]
     tree: Ref | None  # Mask.tree, flattened
+    ranges: Ref | None  # Mask.ranges, flattened
 
 
 class Results(NamedTuple):
