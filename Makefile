@@ -12,8 +12,9 @@ QUICK := XLA_FLAGS=--xla_backend_optimization_level=0
 GPU_VENV ?= $(VENV)
 GPU_RUNNER ?=
 GPU_TESTS ?=
+CONFORMANCE := $(addprefix tests/backends/test_,conformance.py latent.py masks.py wide_heads.py)
 # The other files need several devices, or packages that the floor set lacks.
-GPU_FILES := tests/attention tests/backends/test_conformance.py tests/backends/test_transformations.py \
+GPU_FILES := tests/attention $(CONFORMANCE) tests/backends/test_transformations.py \
 	tests/backends/test_declines.py tests/backends/test_platforms.py tests/backends/planning \
 	tests/quant/test_products.py tests/quant/test_formats.py
 
@@ -55,7 +56,7 @@ test-asan: $(VENV)/.flashinfer
 	CXX="g++ -g -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 $(QUICK) \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		$(VENV)/bin/python $(PYTEST) --capture=sys --backends cpu -k "not memory" \
-		tests/backends/test_conformance.py tests/backends/cpu/test_kernel.py tests/attention/test_tree.py
+		$(CONFORMANCE) tests/backends/cpu/test_kernel.py tests/attention/test_tree.py
 
 lint: $(VENV)/.flashinfer
 	$(VENV)/bin/ruff check .

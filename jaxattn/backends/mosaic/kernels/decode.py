@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxattn.backends.mosaic.kernels.epilogue import Epilogue
 from jaxattn.backends.mosaic.kernels.fragments import FragmentLayout
 from jaxattn.backends.mosaic.kernels.masks import zero_unowned_values
-from jaxattn.backends.mosaic.kernels.memory import KVStages, SharedMemory, transposed, wgmma_view
+from jaxattn.backends.mosaic.kernels.memory import KVStages, SharedMemory, transposed, unhoisted, wgmma_view
 from jaxattn.backends.mosaic.kernels.softmax import OnlineSoftmax, Scales, SoftmaxState
 from jaxattn.backends.mosaic.kernels.spec import (
     MosaicSpec,
@@ -58,11 +58,12 @@ def _mainloop(
 
     def step(start: jax.Array, carry: tuple[SoftmaxState, KVStages]) -> tuple[SoftmaxState, KVStages]:
         state, stages = carry
+        q_at, v_at = (unhoisted(stage, start) if latent else stage for stage in (q_stage, stages.v))
 
         # Sᵀ = K Qᵀ
         def multiply(scores_acc: Ref) -> jax.Array:
-            for panel, k_smem in enumerate(smem.key_panels(spec, stages.k, stages.v if latent else None)):
-                q_smem = wgmma_view(smem.q.buffer).at[q_stage * spec.k_panels + panel]
+            for panel, k_smem in enumerate(smem.key_panels(spec, stages.k, v_at if latent else None)):
+                q_smem = wgmma_view(smem.q.buffer).at[q_at * spec.k_panels + panel]
                 plgpu.wgmma(scores_acc, k_smem, transposed(q_smem))
             return plgpu.wgmma_accumulator_load(scores_acc, wait_n=0)
 
@@ -78,10 +79,10 @@ def _mainloop(
         plgpu.commit_smem()
 
         # Oᵀ += Vᵀ Pᵀ, where each panel of V gives one wgmma its 64 rows.
-        v_panels_smem = smem.value_parts(spec, stages.v, PANEL)
+        v_panels_smem = smem.value_parts(spec, v_at, PANEL)
         if not latent:
             smem.v.consumer_wait(stages.v)
-        zero_unowned_values(spec, softmax.subtile, start, v_panels_smem, may_be_first=True)
+        zero_unowned_values(spec, softmax.subtile, start, smem.value_parts(spec, v_at, spec.v.width), may_be_first=True)
         for acc in out_accs:
             acc[...] = plgpu.wgmma_accumulator_load(acc, wait_n=None) * layout.broadcast_rows(rescale, PANEL)
         for acc, v_smem in zip(out_accs, v_panels_smem, strict=True):

@@ -16,7 +16,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxattn.backends.mosaic.kernels.epilogue import Epilogue
 from jaxattn.backends.mosaic.kernels.fragments import FragmentLayout, store
 from jaxattn.backends.mosaic.kernels.masks import zero_unowned_values
-from jaxattn.backends.mosaic.kernels.memory import Handover, KVStages, Pipeline, SharedMemory, transposed, wgmma_view
+from jaxattn.backends.mosaic.kernels.memory import (
+    Handover,
+    KVStages,
+    Pipeline,
+    SharedMemory,
+    transposed,
+    unhoisted,
+    wgmma_view,
+)
 from jaxattn.backends.mosaic.kernels.softmax import OnlineSoftmax, Scales, SoftmaxState
 from jaxattn.backends.mosaic.kernels.spec import (
     MosaicSpec,
@@ -83,12 +91,13 @@ class _LatentMainloop:
 
         def step(start: jax.Array, carry: tuple[SoftmaxState, KVStages]) -> tuple[SoftmaxState, KVStages]:
             state, stages = carry
-            state, weights, rescale = softmax.update(state, self._scores(stages), start)
+            state, weights, rescale = softmax.update(state, self._scores(stages, start), start)
             weights = weights.astype(spec.v_dtype)
             # For both halves. The follower reads its half only after the handover.
-            v_parts_smem = smem.value_parts(spec, stages.v, self.acc_width)
-            zero_unowned_values(spec, softmax.subtile, start, v_parts_smem, may_be_first=True)
+            whole_smem = smem.value_parts(spec, stages.v, spec.v.width)
+            zero_unowned_values(spec, softmax.subtile, start, whole_smem, may_be_first=True)
             self._hand_over([rescale], weights)
+            v_parts_smem = smem.value_parts(spec, stages.v, self.acc_width)
             self._add_pv(out_accs, rescale, weights, v_parts_smem[: self.num_accs])
             smem.v.consumer_release(stages.v)
             return state, KVStages(smem.k.next_stage(stages.k), smem.v.next_stage(stages.v))
@@ -117,12 +126,12 @@ class _LatentMainloop:
         handover.consumer_release(0)
         return state, [plgpu.wgmma_accumulator_load(acc, wait_n=None) for acc in out_accs], v_stage
 
-    def _scores(self, stages: KVStages) -> jax.Array:
+    def _scores(self, stages: KVStages, start: jax.Array) -> jax.Array:
         spec, smem = self.spec, self.smem
 
         def multiply(scores_acc: Ref) -> jax.Array:
-            for panel, k_smem in enumerate(smem.key_panels(spec, stages.k, stages.v)):
-                plgpu.wgmma(scores_acc, wgmma_view(smem.q.buffer).at[panel], transposed(k_smem))
+            for panel, k_smem in enumerate(smem.key_panels(spec, stages.k, unhoisted(stages.v, start))):
+                plgpu.wgmma(scores_acc, wgmma_view(smem.q.buffer).at[unhoisted(panel, start)], transposed(k_smem))
             return plgpu.wgmma_accumulator_load(scores_acc, wait_n=0)
 
         smem.k.consumer_wait(stages.k)

@@ -190,11 +190,19 @@ def zero_unowned_values(
         """It rewrites the aligned run of 64 keys that holds the edge, and so the edge's whole box."""
         first = pl.multiple_of(edge & ~(WGMMA_ROWS - 1), WGMMA_ROWS)
         keys = first + plgpu.broadcasted_iota(jnp.int32, (WGMMA_ROWS, PANEL), 0, layout=plgpu.Layout.WGMMA)
+
+        def zero_panel(part_smem: Ref, panel: jax.Array | int) -> None:
+            v_smem = part_smem.at[pl.ds(first, WGMMA_ROWS), pl.ds(panel * PANEL, PANEL)]
+            owned = (keys >= begin) & (keys < end)
+            v_smem[...] = jnp.where(owned, v_smem[...], jnp.zeros((), v_smem.dtype))
+
         for part_smem in v_parts_smem:
-            for column in range(0, part_smem.shape[1], PANEL):
-                v_smem = part_smem.at[pl.ds(first, WGMMA_ROWS), pl.ds(column, PANEL)]
-                owned = (keys >= begin) & (keys < end)
-                v_smem[...] = jnp.where(owned, v_smem[...], jnp.zeros((), v_smem.dtype))
+            panels = part_smem.shape[1] // PANEL
+            if spec.pool.latent:  # unrolled, its eight panels would take registers that the mainloop needs
+                pl.loop(0, panels)(functools.partial(zero_panel, part_smem))
+            else:
+                for panel in range(panels):
+                    zero_panel(part_smem, panel)
         plgpu.commit_smem()  # wgmma sees these stores only after a fence
 
     edges = [begin, end] if may_be_first and spec.mask.bounded_left else [end]

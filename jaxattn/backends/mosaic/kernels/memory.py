@@ -132,6 +132,15 @@ class KVStages(NamedTuple):
         return cls(jnp.int32(0), jnp.int32(0))
 
 
+def unhoisted(stage: jax.Array | int, start: jax.Array) -> jax.Array:
+    """`stage`, in a form that seems to depend on the block at `start`, which is never negative.
+
+    The compiler moves the descriptors of a stage that does not change out of the mainloop, and keeps them in
+    registers. A latent has so many that they would spill.
+    """
+    return stage + (start >> 31)
+
+
 def transposed(matrix_smem: Ref) -> Ref:
     """A view. wgmma reads a 16-bit operand from shared memory in either order."""
     return matrix_smem.transpose((1, 0))
