@@ -2,15 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.cache.kv_cache import KVCache
+from jaxattn.cache import KVCache, LatentCache
 from jaxattn.core import checks, fp8
+from jaxattn.core.pool import first_array
 
 
 def only_defaults[F: Callable[..., Any]](names: str) -> Callable[[F], F]:
@@ -53,33 +54,45 @@ def distance(name: str, value: int) -> int | None:
     return None if checks.static_int(name, value, minimum=-1) < 0 else value
 
 
+def check_among(name: str, value: Any, allowed: Collection[Any]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(str, allowed))}; got {value!r}")
+
+
+def as_stored(data: Any, dtype: np.dtype | None) -> tuple[Any, np.dtype | None]:
+    """An array or a pair of an fp8 dtype becomes uint8, and its format is returned in place of `dtype`."""
+    first = data[0] if isinstance(data, tuple | list) else data
+    if getattr(first, "dtype", None) not in fp8.FORMATS:
+        return data, dtype
+    if dtype not in (None, first.dtype):
+        raise ValueError(f"the cache was declared as {dtype}, but is {first.dtype}")
+    return jax.tree.map(lambda x: x.view(np.uint8), data), first.dtype
+
+
 def wrap(data: Any, layout: str, dtype: np.dtype | None = None, k_scale: Any = None, v_scale: Any = None) -> KVCache:
     """A fused cache or a pair, with scales that may be None. `dtype` names the format of uint8 data."""
-    first = data[0] if isinstance(data, tuple | list) else data
-    if getattr(first, "dtype", None) in fp8.FORMATS:
-        if dtype not in (None, first.dtype):
-            raise ValueError(f"the cache was declared as {dtype}, but is {first.dtype}")
-        data, dtype = jax.tree.map(lambda x: x.view(np.uint8), data), first.dtype
+    data, dtype = as_stored(data, dtype)
     k_scale = 1.0 if k_scale is None else k_scale
     v_scale = 1.0 if v_scale is None else v_scale
     cache = KVCache.wrap(data, layout=layout, dtype=dtype, k_scale=k_scale, v_scale=v_scale)
     if cache.num_layers is not None:
-        raise ValueError(f"the cache must be one layer's, got shape {first.shape}")
+        raise ValueError(f"the cache must be one layer's, got shape {first_array(cache.data).shape}")
     return cache
 
 
-def store(cache: KVCache, k: Any, v: Any, slots: Any, like: Any) -> Any:
+def store(cache: KVCache | LatentCache, k: Any, v: Any, slots: Any, like: Any) -> Any:
     """Write, and return the data in the form of `like`."""
     k, v = (x.astype(jnp.float32) if getattr(x, "dtype", None) in fp8.FORMATS else x for x in (k, v))
     dtype = jax.tree.leaves(like)[0].dtype
     return jax.tree.map(lambda x: x.view(dtype), cache.write(k, v, slots).data)
 
 
-def output_dtype(q: Any, out: Any, declared: Any = None) -> np.dtype | None:
+def output_dtype(q: Any, value_size: int, out: Any, declared: Any = None) -> np.dtype | None:
     """The peers fill a buffer `out`. Here it gives only the dtype, and the result is returned."""
     dtype = None if declared is None else parse_dtype("the output's dtype", declared)
-    if out is not None and (out.shape != q.shape or dtype not in (None, out.dtype)):
-        raise ValueError(f"out must have shape {q.shape} and the declared dtype, got {out.dtype}{out.shape}")
+    shape = (*q.shape[:-1], value_size)
+    if out is not None and (out.shape != shape or dtype not in (None, out.dtype)):
+        raise ValueError(f"out must have shape {shape} and the declared dtype, got {out.dtype}{out.shape}")
     return dtype if out is None else out.dtype
 
 

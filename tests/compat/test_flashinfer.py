@@ -14,10 +14,10 @@ os.environ["FLASHINFER_NO_DOWNLOAD"] = "1"
 import flashinfer
 from flashinfer.trace.templates import attention as references
 from flashinfer.trace.templates.cascade import merge_state_trace
-from flashinfer.trace.templates.page import append_paged_kv_cache_trace
+from flashinfer.trace.templates.page import append_paged_kv_cache_trace, append_paged_mla_kv_cache_trace
 
 from jaxattn.compat import flashinfer as ours
-from tests.cases import BF16, E4M3, F32, Case, arrange, assert_close
+from tests.cases import BF16, E4M3, F32, Case, LatentCase, arrange, assert_close
 
 SIZES = {"heads": 6, "dim": 16, "page": 4, "fill": 0.0}
 METHODS = "__init__ plan _plan_impl run run_return_lse begin_forward forward forward_return_lse reset_workspace_buffer"
@@ -61,12 +61,19 @@ def test_signatures_are_those_of_the_installed_package(name):
             assert parameters(getattr(getattr(ours, name), method)) in map(parameters, peers), method
 
 
-@pytest.mark.parametrize("module", ["attention", "cascade", "decode", "page", "prefill"])
+@pytest.mark.parametrize("module", ["attention", "cascade", "decode", "mla", "page", "prefill"])
 def test_the_calls_are_in_flashinfers_modules_too(module):
     mine, theirs = (importlib.import_module(f"{package.__name__}.{module}") for package in (ours, flashinfer))
     defined = [name for name in ours.__all__ if hasattr(theirs, name) and home(getattr(theirs, name)) == module]
     assert set(defined) <= set(mine.__all__) <= set(dir(theirs))
-    assert all(getattr(getattr(ours, module), name) is getattr(ours, name) for name in mine.__all__)
+    shared = set(mine.__all__) - {"MLAPlanMetadata"}  # FlashInfer has that only in its module too
+    assert all(getattr(getattr(ours, module), name) is getattr(ours, name) for name in shared)
+
+
+@pytest.mark.parametrize("method", ["__init__", "csr", "dense", "dual"])
+def test_mla_metadata_has_flashinfers_signatures(method):
+    mine, theirs = (getattr(package.mla.MLAPlanMetadata, method) for package in (ours, flashinfer))
+    assert parameters(mine) == parameters(theirs)
 
 
 def test_prefill_wrapper_planned_under_jit():
@@ -158,6 +165,56 @@ def test_append(layout):
     got = jax.jit(ours.append_paged_kv_cache, static_argnums=8)(*arguments, layout)
     np.testing.assert_array_equal(got, converted[4])
     assert (got != data).any()
+
+
+def test_append_latents():
+    case = LatentCase([(1, 9), (1, 6)], dtype=F32, kv_axis=None, page=4, fill=0.0)
+    (indptr, indices, last), rng = csr(case), np.random.default_rng(0)
+    new = rng.standard_normal((3, 512), F32), rng.standard_normal((3, 64), F32)
+    arguments = *new, np.array([0, 0, 1]), np.array([7, 8, 5]), *case.data(), indices, indptr, last
+    wanted = append_paged_mla_kv_cache_trace.reference(*map(tensor, arguments))
+    for got, want, old in zip(jax.jit(ours.append_paged_mla_kv_cache)(*arguments), wanted, case.data(), strict=True):
+        np.testing.assert_array_equal(got, want)
+        assert (got != old).any()
+
+
+def test_the_mla_wrapper_in_its_deprecated_form():
+    """The pages are full, since the reference takes no lengths."""
+    case = LatentCase([(5, 12), (1, 8)], heads=4, kv_axis=None, page=4)
+    lists = case.starts, *csr(case)[:2]
+    wrapper = ours.mla.BatchMLAPagedAttentionWrapper(None, backend="fa3")
+    wrapper.plan(*lists, np.array([12, 8]), 4, 512, 64, 4, True, case.scale, torch.bfloat16, torch.bfloat16)
+    out, lse = jax.jit(lambda wrapper, *x: wrapper.run(*x, return_lse=True))(wrapper, *case.queries(), *case.data())
+    want = references.mla_paged_prefill_trace.reference(
+        *map(tensor, (*case.queries(), *case.data(), *lists)), case.scale
+    )
+    assert_close(out, want[0].double().numpy(), 1e-2)
+    np.testing.assert_allclose(lse, want[1], atol=1e-5)
+
+
+@pytest.mark.long
+def test_mla_decode_on_an_fp8_cache_with_a_scale_for_each_part():
+    case = LatentCase([(1, 12), (1, 8)], heads=4, kv_dtype=E4M3, kv_axis=None, page=4)
+    lists, scales = csr(case)[:2], {"ckv_scale": 0.7, "kpe_scale": 1.9}
+    wrapper = ours.BatchMLAPagedAttentionWrapper(None)
+    wrapper.plan(case.starts, *lists, [12, 8], 4, 512, 64, 4, False, case.scale, BF16, torch.float8_e4m3fn)
+    out = wrapper.run(*case.queries(), *case.data(), **scales)
+    data = (torch.tensor(x).view(torch.float8_e4m3fn) for x in case.data())
+    arguments = *map(tensor, case.queries()), *data, *map(tensor, lists), case.scale
+    assert_close(out, references.mla_paged_decode_trace.reference(*arguments, **scales)[0].double().numpy(), 1e-2)
+
+
+@pytest.mark.long
+def test_trtllm_mla():
+    """Each request has one token, since the reference applies no causal mask."""
+    case = LatentCase([(1, 41), (1, 6)], page=32)
+    arguments = case.q[:, None], case.data()[:, None], None, 128, 512, 64, case.table, np.array([41, 6]), 41
+    converted = [tensor(x) if hasattr(x, "shape") else x for x in arguments]
+    scales = {"bmm1_scale": case.scale, "bmm2_scale": 1.5}
+    want = references._trtllm_batch_decode_mla_reference(*converted, **scales)
+    out = ours.trtllm_batch_decode_with_kv_cache_mla(*arguments, **scales)
+    assert out.shape == want.shape
+    assert_close(out[:, 0], want[:, 0].double().numpy(), 1e-2)
 
 
 def test_merge_state():

@@ -275,15 +275,10 @@ def test_what_is_refused_is_named():
     lists, (k, v, key_starts) = (case.starts, *page_lists(case)), ragged(case)
     paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(None).plan(*lists, *SIZES)
     unpaged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(None).plan(case.starts, key_starts, *SIZES[:3])
-    offsets, mask, kv = (case.starts, key_starts), np.ones(26, bool), pool(case)
+    offsets, kv = (case.starts, key_starts), pool(case)
     single, cascade = flashinfer.single_prefill_with_kv_cache, flashinfer.MultiLevelCascadeAttentionWrapper(2, None)
     for message, call in [
-        ("custom_mask", lambda: paged.plan(*lists, *SIZES, custom_mask=mask)),
         ("prefix_len_ptr", lambda: paged.plan(*lists, *SIZES, prefix_len_ptr=key_starts)),
-        ("packed_custom_mask", lambda: unpaged.plan(*offsets, *SIZES[:3], packed_custom_mask=mask)),
-        ("custom_mask", lambda: single(case.q, k, v, custom_mask=mask)),
-        ("head_dim_vo must equal head_dim_qk, 192; got 128", lambda: unpaged.plan(*offsets, 6, 2, 192, 128)),
-        ("v must have k's head size", lambda: single(case.q, k, v[..., :8])),
         ("jit_args", lambda: flashinfer.BatchPrefillWithPagedKVCacheWrapper(None, jit_args=["a variant"])),
         ("o_scale", lambda: unpaged.run(case.q, k, v, o_scale=2.0)),
         ("logits_soft_cap", lambda: single(case.q, k, v, pos_encoding_mode="ALIBI", logits_soft_cap=3.0)),
@@ -294,7 +289,9 @@ def test_what_is_refused_is_named():
         with pytest.raises(NotImplementedError, match=message):
             call()
     for message, call in [
-        ("from 16 to 256, got 512", lambda: paged.plan(*lists, 6, 2, 512, 4)),
+        ("from 16 to 512, got 520", lambda: paged.plan(*lists, 6, 2, 520, 4)),
+        ("head_dim_vo must be a multiple of 8", lambda: unpaged.plan(*offsets, 6, 2, 192, 100)),
+        ("head_dim_vo 16, but the values have 32", lambda: unpaged.run(case.q, k, np.tile(v, 2))),
         ("indptr reaches 8, but there are 7", lambda: paged.plan(*lists[:2], lists[2][:7], lists[3], *SIZES)),
         ("lse_base", lambda: paged.run(case.q, kv, return_lse=True, lse_base="log10")),
         ("lse_layout", lambda: paged.run(case.q, kv, return_lse=True, lse_layout="TH")),

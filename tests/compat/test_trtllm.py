@@ -190,6 +190,48 @@ def test_fmha_v2_in_chunks(input_layout):
 
 
 @pytest.mark.long
+def test_fmha_v2_in_chunks_with_a_window_on_a_context():
+    case = Case([(7, 9), (2, 6)], dtype=F32, **SIZES)
+    mask = {"mask_mode": "CHUNKED", "chunked_attention_size": 4, "window_left": 2}
+    out = fmha_v2(case, (case.q, cache_of(case)), "Q_PAGED_KV_HND", block_tables=case.table, **mask)
+    ranges = [[0, 3], [1, 4], [4, 5], [4, 6], [4, 7], [5, 8], [8, 9], [4, 5], [4, 6]]
+    assert_close(out, 2 * case.expected(scale=0.3, sinks=SINKS, key_ranges=ranges)[0], 1e-5)
+
+
+def test_context_with_variable_windows_and_narrower_values():
+    case = Case([(3, 9), (2, 6)], dtype=F32, **SIZES | {"dim": 24, "v_dim": 16})
+    first, last = np.array([[0, 2, 7, 1, 5], [8, 4, 7, 5, np.iinfo(np.int32).max]])
+    out = call(
+        flashinfer.trtllm_batch_context_with_kv_cache,
+        case,
+        max_q_len=3,
+        max_kv_len=9,
+        batch_size=2,
+        cum_seq_lens_q=case.starts,
+        cum_seq_lens_kv=None,
+        out=case.q[..., :16],
+        variable_window_token_starts=first,
+        variable_window_token_ends=last,
+    )
+    assert_close(out, case.expected(scale=0.3, key_ranges=np.column_stack([first, last + 1]))[0], 1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("left", [-1, 20])
+def test_a_mask_for_more_drafts_than_a_tree_holds(left):
+    case = Case([(70, 81), (3, 30)], dtype=F32, tokens=75, **SIZES)
+    drafts = np.random.default_rng(0).random((73, 70)) < 0.5
+    given = {"seq_lens": np.array([81, 30]), "q_len_per_req": None, "max_q_len": 70, "cum_seq_lens_q": case.starts}
+    decode = flashinfer.trtllm_batch_decode_with_kv_cache
+    out = call(decode, case, max_seq_len=81, window_left=left, mask=packed(drafts), **given)
+    seen = np.ones((75, 81), bool)
+    seen[:70, 11:], seen[70:73, 27:30] = drafts[:70], drafts[70:, :3]
+    if left >= 0:
+        seen[:73] &= np.r_[11:81, 27:30][:, None] - np.arange(81) <= left
+    assert_close(out, case.expected(scale=0.3, mask=seen)[0], 1e-5)
+
+
+@pytest.mark.long
 def test_ragged_with_fp8_values_of_a_smaller_head():
     case = Case([(3, 9), (2, 6)], **SIZES | {"dim": 24})
     case.requests = [(q, k, v.astype(E4M3)) for q, k, v in case.requests]
@@ -217,11 +259,6 @@ Q, KV = np.zeros((2, 1, 16), F32), np.zeros((2, 2, 1, 4, 16), F32)
         ({"o_scale": 0.5}, ValueError, "o_scale is for an fp8 output"),
         ({"q_len_per_req": 1}, ValueError, r"query must have B \* q_len_per_req = 1 rows, got 2"),
         ({"mask": np.zeros((1, 2, 1), np.uint16)}, ValueError, "mask must have a row of 2 words for each new token"),
-        (
-            {"mask": np.zeros((2, 6), np.uint16), "q_len_per_req": None, "max_q_len": 65, "cum_seq_lens_q": [0, 2]},
-            NotImplementedError,
-            "mask for up to 64 new tokens",
-        ),
     ],
 )
 def test_decode_refuses(options, error, message):
@@ -229,10 +266,21 @@ def test_decode_refuses(options, error, message):
         flashinfer.trtllm_batch_decode_with_kv_cache(Q, KV, None, [[0]], [4], 4, **{"q_len_per_req": 2} | options)
 
 
-@pytest.mark.parametrize("name", ["uses_spcompress", "variable_window_token_starts"])
-def test_context_refuses(name):
-    with pytest.raises(NotImplementedError, match=name):
-        flashinfer.trtllm_batch_context_with_kv_cache(Q, KV, None, [[0]], [4], 2, 4, 1, 1, 1, [0, 2], None, **{name: 1})
+WINDOWS = {"variable_window_token_starts": [0, 0], "variable_window_token_ends": [1, 1]}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"uses_spcompress": 1}, NotImplementedError, "uses_spcompress"),
+        ({"variable_window_token_starts": [0, 0]}, ValueError, "variable_window_token_ends come together"),
+        (WINDOWS | {"window_left": 1}, ValueError, "without window_left"),
+        (WINDOWS | {"variable_window_token_ends": [1]}, ValueError, "must have 2 entries, got 2 and 1"),
+    ],
+)
+def test_context_refuses(options, error, message):
+    with pytest.raises(error, match=message):
+        flashinfer.trtllm_batch_context_with_kv_cache(Q, KV, None, [[0]], [4], 2, 4, 1, 1, 1, [0, 2], None, **options)
 
 
 @pytest.mark.parametrize(

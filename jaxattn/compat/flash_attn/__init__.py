@@ -4,8 +4,8 @@ They also take the keywords that SGLang passes. `jaxattn.compat.sgl_kernel` has 
 Every option works with every `fa_version`, which decides only the LSE of a row without keys. An argument that is not
 implemented raises `NotImplementedError` unless it is at its default.
 
-A batch has `B` requests and `T` new tokens. Paged keys and values are each `[pages, P, Hkv, D]`. They are copied in
-each call if their head sizes differ, or are not a multiple of 8.
+A batch has `B` requests and `T` new tokens. Paged keys and values are each `[pages, P, Hkv, D]`. Either is copied in
+each call if its head size is under 16, or is not a multiple of 8.
 """
 
 from jaxattn.compat.flash_attn.kvcache import flash_attn_with_kvcache

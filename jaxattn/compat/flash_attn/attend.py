@@ -7,23 +7,28 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxattn.attention.calls import paged_attention, varlen_attention
+from jaxattn.attention.calls import varlen_attention
 from jaxattn.cache.batch import Batch
 from jaxattn.compat.flash_attn.inputs import KeysEndToEnd, KeysInPages, TokenRows, widened
 from jaxattn.compat.flash_attn.settings import FlashSettings
-from jaxattn.compat.flash_attn.spans import Spans, attend_paged, attend_unpaged, in_chunks
+from jaxattn.compat.flash_attn.spans import Spans, attend_batch, attend_paged, attend_unpaged, in_chunks
 from jaxattn.core import fp8
 
 
 def attend(
-    queries: TokenRows, keys: KeysInPages | KeysEndToEnd, settings: FlashSettings, value_size: int, out: Any
+    queries: TokenRows,
+    qv: jax.Array | None,
+    keys: KeysInPages | KeysEndToEnd,
+    settings: FlashSettings,
+    value_size: int,
+    out: Any,
 ) -> tuple[Any, ...]:
     """`(out,)` or `(out, lse)`, in FlashAttention's shapes. `value_size` is the values' head size as it was given."""
     shape = (*queries.axes, queries.rows.shape[1], value_size)
     if out is not None and out.shape != shape:
         raise ValueError(f"out must have shape {shape}, got {out.shape}")
     q = widened(queries.rows, keys.head_size)
-    attention = functools.partial(_attention, queries=queries, keys=keys, settings=settings)
+    attention = functools.partial(_attention, queries=queries, qv=qv, keys=keys, settings=settings)
     result = settings.descales.attend(attention, q, queries.starts, **settings.options)
     output, lse = result if settings.options["return_lse"] else (result, None)
 
@@ -37,13 +42,19 @@ def attend(
 
 
 def _attention(
-    q: jax.Array, *, queries: TokenRows, keys: KeysInPages | KeysEndToEnd, settings: FlashSettings, **options: Any
+    q: jax.Array,
+    *,
+    queries: TokenRows,
+    qv: jax.Array | None,
+    keys: KeysInPages | KeysEndToEnd,
+    settings: FlashSettings,
+    **options: Any,
 ) -> Any:
     options["window"] = settings.window
     if _needs_no_spans(queries, keys, settings):
         options["causal"] = settings.causal
         if isinstance(keys, KeysInPages):
-            return paged_attention(q, keys.cache, Batch(queries.starts, keys.lengths, keys.table), **options)
+            return attend_batch(q, qv, keys.cache, Batch(queries.starts, keys.lengths, keys.table), **options)
         return varlen_attention(q, keys.k, keys.v, queries.starts, keys.starts, **options)
 
     spans = Spans(jnp.arange(queries.num_requests, dtype=jnp.int32), *queries.bounds(), *keys.bounds())
@@ -53,7 +64,7 @@ def _attention(
         spans = in_chunks(spans, max_keys, len(q))
     if isinstance(keys, KeysInPages):
         unit = math.gcd(keys.cache.page_size, max_keys) if keys.leftpad is None else 1
-        run = functools.partial(attend_paged, q, keys.cache, keys.table, unit=unit, max_keys=max_keys)
+        run = functools.partial(attend_paged, q, qv, keys.cache, keys.table, unit=unit, max_keys=max_keys)
     else:
         run = functools.partial(attend_unpaged, q, keys.k, keys.v)
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.compat.common import wrap
-from jaxattn.core import checks
+from jaxattn.core import checks, fp8
 from jaxattn.core.lengths import ordered, row_owners
 from jaxattn.core.pool import CACHE_DTYPES
 
-_MAX_HEAD_SIZE = 256
+_MAX_HEAD_SIZE = 512
+_MAX_ROPE_SIZE = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,15 +108,15 @@ class KeysEndToEnd:
         return first, jnp.clip(stop, first, self.capacity)
 
 
-def with_one_head_size(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`k` and `v` with a head size that the kernels take. If theirs are not such a size, this copies them."""
+def with_legal_head_sizes(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`k` and `v` with head sizes that the kernels take. One whose own is not such a size is copied."""
     if q.shape[-1] != k.shape[-1]:
         raise ValueError(f"q must have the keys' head_dim of {k.shape[-1]}, got shape {q.shape}")
     widest = max(k.shape[-1], v.shape[-1])
     if widest > _MAX_HEAD_SIZE:
         raise NotImplementedError(f"jaxattn implements head sizes up to {_MAX_HEAD_SIZE}, got {widest}")
-    size = max(16, -(-widest // 8) * 8)
-    return widened(k, size), widened(v, size)
+    k, v = (widened(x, max(16, -(-x.shape[-1] // 8) * 8)) for x in (k, v))
+    return k, v
 
 
 def widened(x: jax.Array, head_size: int) -> jax.Array:
@@ -127,7 +128,24 @@ def widened(x: jax.Array, head_size: int) -> jax.Array:
 def parse_cache(q: jax.Array, k: Any, v: Any, names: tuple[str, str]) -> KVCache:
     k = checks.tensor(names[0], k, "pages, P, Hkv, D", CACHE_DTYPES)
     v = checks.tensor(names[1], v, "pages, P, Hkv, Dv", CACHE_DTYPES)
-    return wrap(with_one_head_size(q, k, v), "NHD")
+    return wrap(with_legal_head_sizes(q, k, v), "NHD")
+
+
+def parse_qv(name: str, qv: Any, q: Any, keys: KeysInPages | KeysEndToEnd, value_size: int) -> jax.Array | None:
+    """The queries' part that meets the values, as `[T, Hq, latent_dim]`. The cache then is one of latents."""
+    if qv is None:
+        return None
+    qv = checks.tensor(name, qv, "T, Hq, Dv" if q.ndim == 3 else "B, Lq, Hq, Dv", [q.dtype])
+    if qv.shape != (*q.shape[:-1], value_size):
+        raise ValueError(f"{name} must have q's shape and v's head size, {(*q.shape[:-1], value_size)}; got {qv.shape}")
+    if not isinstance(keys, KeysInPages) or keys.cache.num_kv_heads != 1 or keys.head_size > _MAX_ROPE_SIZE:
+        raise NotImplementedError(
+            f"jaxattn implements {name} for latent attention: paged or batched keys, with one head of up to "
+            f"{_MAX_ROPE_SIZE} columns. For any other, join {name} to q, and v to k"
+        )
+    if q.dtype in fp8.FORMATS or keys.dtype in fp8.FORMATS:
+        raise NotImplementedError(f"FlashAttention does not define {name} for fp8; use mla_attention for that")
+    return widened(qv.reshape(-1, *qv.shape[-2:]), keys.cache.v_head_dim)
 
 
 def parse_table(given: Any, num_requests: int) -> jax.Array:

@@ -13,7 +13,15 @@ from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.compat.common import only_defaults
 from jaxattn.compat.flash_attn.attend import attend
-from jaxattn.compat.flash_attn.inputs import KeysInPages, TokenRows, parse_cache, parse_table, per_request, widened
+from jaxattn.compat.flash_attn.inputs import (
+    KeysInPages,
+    TokenRows,
+    parse_cache,
+    parse_qv,
+    parse_table,
+    per_request,
+    widened,
+)
 from jaxattn.compat.flash_attn.rotary import RotaryTables
 from jaxattn.compat.flash_attn.settings import FlashSettings, either
 from jaxattn.core import checks, fp8
@@ -21,7 +29,7 @@ from jaxattn.core.lengths import ordered
 from jaxattn.core.metadata import check_in_cache
 
 
-@only_defaults("qv cp_world_size cp_rank cp_tot_seqused_k")
+@only_defaults("cp_world_size cp_rank cp_tot_seqused_k")
 def flash_attn_with_kvcache(
     q: Any,
     k_cache: Any,
@@ -128,7 +136,8 @@ def flash_attn_with_kvcache(
     leftpad = None if cache_leftpad is None else per_request("cache_leftpad", cache_leftpad, requests)
     keys = KeysInPages(cache, table, lengths, leftpad)
     _validate(queries, keys, settings)
-    results = (*attend(queries, keys, settings, v_cache.shape[-1], out), *new_caches)
+    qv = parse_qv("qv", qv, q, keys, v_cache.shape[-1])
+    results = (*attend(queries, qv, keys, settings, v_cache.shape[-1], out), *new_caches)
     return results if len(results) > 1 else results[0]
 
 
@@ -180,7 +189,7 @@ def _append(cache: KVCache, new: Batch, k: TokenRows, v: TokenRows, settings: Fl
         new.validate(cache, num_tokens=len(k.rows), sliding_window=1)
     slots = new.slots(len(k.rows), cache.page_size)
     keys, values = _for_cache(k, settings.descales.k), _for_cache(v, settings.descales.v)
-    return cache.write(widened(keys, cache.head_dim), widened(values, cache.head_dim), slots)
+    return cache.write(widened(keys, cache.head_dim), widened(values, cache.v_head_dim), slots)
 
 
 def _for_cache(x: TokenRows, descale: jax.Array | None) -> jax.Array:

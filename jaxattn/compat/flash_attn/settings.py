@@ -57,9 +57,12 @@ def _options(given: Mapping[str, Any], num_requests: int) -> dict[str, Any]:
     heads, sinks = q.shape[-2], either(given, "s_aux", "sinks")
     if slopes is not None:
         slopes = checks.floats("alibi_slopes", slopes, [(heads,), (num_requests, heads)])
+    has_qv = given["qv"] is not None or given.get("q_v") is not None
+    values = given["v_cache"] if "v_cache" in given else given["v"]
+    width = q.shape[-1] + (values.shape[-1] if has_qv else 0)
     dtype = None if given["out"] is None else given["out"].dtype
     return {
-        "scale": checks.floats("softmax_scale", q.shape[-1] ** -0.5 if scale is None else scale, [()]),
+        "scale": checks.floats("softmax_scale", width**-0.5 if scale is None else scale, [()]),
         "soft_cap": None if given["softcap"] is None else rules.cap("softcap", given["softcap"]),
         "alibi_slopes": slopes,
         "sinks": None if sinks is None else checks.floats("sinks", sinks, [(heads,)], logits=True),

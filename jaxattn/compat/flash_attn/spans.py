@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxattn.attention.calls import paged_attention, varlen_attention
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
+from jaxattn.compat.latent import attend_latent
 from jaxattn.core.options import BY_NAME
 from jaxattn.core.ragged import offsets, owners
 
@@ -63,8 +64,24 @@ def attend_unpaged(q: Any, k: Any, v: Any, spans: Spans, **options: Any) -> Any:
     return varlen_attention(q, k, v, _closed(starts), _closed(key_starts), **options)
 
 
+def attend_batch(q: Any, qv: jax.Array | None, cache: KVCache, batch: Batch, **options: Any) -> Any:
+    """`paged_attention`. With `qv`, the values are latents and the keys their rotary parts."""
+    if qv is None:
+        return paged_attention(q, cache, batch, **options)
+    rope, latents = cache.data
+    return attend_latent((qv, q), (latents, rope), batch, kv_dtype=cache.dtype, **options)
+
+
 def attend_paged(
-    q: Any, cache: KVCache, table: jax.Array, spans: Spans, *, unit: int, max_keys: int, **options: Any
+    q: Any,
+    qv: jax.Array | None,
+    cache: KVCache,
+    table: jax.Array,
+    spans: Spans,
+    *,
+    unit: int,
+    max_keys: int,
+    **options: Any,
 ) -> Any:
     """`paged_attention` for spans of up to `max_keys` keys. Each is followed by a request for the rows that it skips.
 
@@ -73,13 +90,14 @@ def attend_paged(
     """
     arrays = {name: value for name, value in options.items() if BY_NAME[name].is_array}
     static = tuple((name, value) for name, value in options.items() if name not in arrays)
-    return _attend_paged(q, cache, table, spans, arrays, static, unit, -(-max_keys // unit))
+    return _attend_paged(q, qv, cache, table, spans, arrays, static, unit, -(-max_keys // unit))
 
 
 # Outside `jax.jit`, reshaping the pool would copy it.
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(6, 7, 8))
 def _attend_paged(
     q: jax.Array,
+    qv: jax.Array | None,
     cache: KVCache,
     table: jax.Array,
     spans: Spans,
@@ -97,7 +115,7 @@ def _attend_paged(
         cache = dataclasses.replace(cache, data=jax.tree.map(lambda x: x.reshape(-1, unit, *x.shape[2:]), cache.data))
     key_lens = _interleave(spans.stop_key - spans.first_key, jnp.zeros_like(spans.request))
     batch = Batch(_closed(_interleave(spans.first_row, spans.stop_row)), key_lens, table)
-    return paged_attention(q, cache, batch, **_for_requests(arrays, request), **dict(static))
+    return attend_batch(q, qv, cache, batch, **_for_requests(arrays, request), **dict(static))
 
 
 def _interleave(*columns: jax.Array) -> jax.Array:

@@ -14,9 +14,10 @@ from jaxattn.compat.flash_attn.inputs import (
     KeysInPages,
     TokenRows,
     parse_cache,
+    parse_qv,
     parse_table,
     per_request,
-    with_one_head_size,
+    with_legal_head_sizes,
 )
 from jaxattn.compat.flash_attn.settings import FlashSettings, either
 from jaxattn.core import checks
@@ -25,8 +26,8 @@ from jaxattn.core.ragged import offsets
 
 
 @only_defaults(
-    "q_v dropout_p return_attn_probs mask_mod block_sparse_tensors aux_tensors aux_tensor_leading_dims "
-    "gather_kv_indices gather_kv_valid_length qv cp_world_size cp_rank cp_tot_seqused_k"
+    "dropout_p return_attn_probs mask_mod block_sparse_tensors aux_tensors aux_tensor_leading_dims "
+    "gather_kv_indices gather_kv_valid_length cp_world_size cp_rank cp_tot_seqused_k"
 )
 def flash_attn_varlen_func(
     q: Any,
@@ -89,7 +90,10 @@ def flash_attn_varlen_func(
         cu_seqlens_q: The offsets of the requests' queries, `[B + 1]`.
         cu_seqlens_k: The offsets of their keys, `[B + 1]`.
         seqused_k: Each request's number of keys, `[B]`. With `cu_seqlens_k`, it uses that many from its offset.
-        softmax_scale: The scalar that multiplies the scores. The default is `D ** -0.5`.
+        q_v: For latent attention: a further part of the queries, `[T, Hq, Dv]`, whose products with the values join
+            the scores. The keys must be paged or batched, have one head of up to 128 columns, and not be fp8.
+        softmax_scale: The scalar that multiplies the scores. The default is `D ** -0.5`, or with `q_v`,
+            `(D + Dv) ** -0.5`.
         causal: Whether a token sees only the keys up to its own.
         window_size: How many keys a token sees on each side of its own position, as `(left, right)`, with -1 for all.
         softcap: Scores become `softcap * tanh(score / softcap)`. 0 is off.
@@ -108,6 +112,7 @@ def flash_attn_varlen_func(
         dynamic_causal: Whether each request is causal, `[B]`, in place of `causal`.
         seqused_q: How many of its query rows each request uses, `[B]`. The others give 0.
         page_table: SGLang's name for `block_table`.
+        qv: SGLang's name for `q_v`.
         attention_chunk: Positions are cut into chunks of this size, and a token sees only its own chunk. 0 is off.
         sinks: SGLang's name for `s_aux`.
         ver: SGLang's name for `fa_version`.
@@ -125,8 +130,9 @@ def flash_attn_varlen_func(
     given = dict(locals())
     queries = TokenRows.parse("q", q, "cu_seqlens_q", cu_seqlens_q, seqused_q)
     keys = _keys(given, queries.rows, queries.num_requests)
+    qv = parse_qv("qv" if q_v is None else "q_v", either(given, "q_v", "qv"), q, keys, v.shape[-1])
     settings = FlashSettings.parse(given, queries.num_requests, k.shape[-2], keys.dtype)
-    results = attend(queries, keys, settings, v.shape[-1], out)
+    results = attend(queries, qv, keys, settings, v.shape[-1], out)
     return results if return_softmax_lse else results[0]
 
 
@@ -189,5 +195,5 @@ def _keys(given: Mapping[str, Any], q: jax.Array, num_requests: int) -> KeysInPa
         return KeysInPages(cache, parse_table(table, num_requests), jnp.diff(starts) if used is None else used)
     k = checks.tensor("k", k, "keys, Hkv, D", CACHE_DTYPES)
     v = checks.tensor("v", v, "keys, Hkv, Dv", CACHE_DTYPES)
-    k, v = with_one_head_size(q, k, v)
+    k, v = with_legal_head_sizes(q, k, v)
     return KeysEndToEnd(k, v, offsets(used), None) if starts is None else KeysEndToEnd(k, v, starts, used)

@@ -27,7 +27,7 @@ def reshape_and_cache_flash(
 
     Args:
         key: The new keys, `[T, Hkv, D]`. Rows past the last slot are padding.
-        value: The new values, shaped like `key`.
+        value: The new values, `[T, Hkv, Dv]`.
         key_cache: The paged keys.
         value_cache: The paged values.
         slot_mapping: Each token's slot, `[T]` or shorter. A slot of -1 writes nothing.

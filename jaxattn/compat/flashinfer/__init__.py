@@ -2,16 +2,18 @@
 
 LSEs are in base 2. An argument that only tunes FlashInfer's kernels is accepted and not needed. One that is not
 implemented raises `NotImplementedError` unless it is at its default. The calls are also in FlashInfer's modules:
-`attention`, `cascade`, `decode`, `page` and `prefill`.
+`attention`, `cascade`, `decode`, `mla`, `page` and `prefill`.
 
 A paged cache is `[pages, 2, P, Hkv, D]`, or a pair of `[pages, P, Hkv, D]`. In the `"HND"` layout, `Hkv` comes before
-`P`. If `P` is 1, its axis may be left out. A batch has `B` requests and `T` new tokens.
+`P`. If `P` is 1, its axis may be left out. In a pair, the values may have a head size of their own, `Dv`, which is then
+the output's. A batch has `B` requests and `T` new tokens.
 """
 
 from jaxattn.compat.flashinfer.attention import (
     BatchAttention,
     BatchAttentionWithAttentionSinkWrapper,
     BatchDecodeWithAttentionSinkWrapper,
+    BatchPrefillWithCausalBidirectionalRangesWrapper,
 )
 from jaxattn.compat.flashinfer.cascade import (
     BatchDecodeWithSharedPrefixPagedKVCacheWrapper,
@@ -29,7 +31,13 @@ from jaxattn.compat.flashinfer.decode import (
     single_decode_with_kv_cache,
 )
 from jaxattn.compat.flashinfer.fp4_output import FP4Tensor
-from jaxattn.compat.flashinfer.page import append_paged_kv_cache, get_batch_indices_positions, get_seq_lens
+from jaxattn.compat.flashinfer.mla import BatchMLAPagedAttentionWrapper, trtllm_batch_decode_with_kv_cache_mla
+from jaxattn.compat.flashinfer.page import (
+    append_paged_kv_cache,
+    append_paged_mla_kv_cache,
+    get_batch_indices_positions,
+    get_seq_lens,
+)
 from jaxattn.compat.flashinfer.prefill import (
     BatchPrefillWithPagedKVCacheWrapper,
     BatchPrefillWithRaggedKVCacheWrapper,
@@ -59,6 +67,8 @@ __all__ = [
     "BatchDecodeWithAttentionSinkWrapper",
     "BatchDecodeWithPagedKVCacheWrapper",
     "BatchDecodeWithSharedPrefixPagedKVCacheWrapper",
+    "BatchMLAPagedAttentionWrapper",
+    "BatchPrefillWithCausalBidirectionalRangesWrapper",
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
     "BatchPrefillWithSharedPrefixPagedKVCacheWrapper",
@@ -66,6 +76,7 @@ __all__ = [
     "FP4Tensor",
     "MultiLevelCascadeAttentionWrapper",
     "append_paged_kv_cache",
+    "append_paged_mla_kv_cache",
     "cudnn_batch_decode_with_kv_cache",
     "fast_decode_plan",
     "get_batch_indices_positions",
@@ -89,6 +100,7 @@ __all__ = [
     "top_p_sampling_from_probs",
     "trtllm_batch_context_with_kv_cache",
     "trtllm_batch_decode_with_kv_cache",
+    "trtllm_batch_decode_with_kv_cache_mla",
     "trtllm_fmha_v2_prefill",
     "trtllm_ragged_attention_deepseek",
     "xqa",

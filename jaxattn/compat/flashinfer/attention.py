@@ -1,18 +1,22 @@
-"""`flashinfer.attention`: the wrappers with sinks, and the one for mixed batches."""
+"""`flashinfer.attention`: the wrappers with sinks, with ranges, and for mixed batches."""
 
 from typing import Any, Self
-
-import numpy as np
 
 from jaxattn.compat.common import only_defaults
 from jaxattn.compat.flashinfer.paged_decode import BatchDecodeWithPagedKVCacheWrapper
 from jaxattn.compat.flashinfer.paged_prefill import BatchPrefillWithPagedKVCacheWrapper
 from jaxattn.compat.flashinfer.plans import PageLists, PlannedTensors
+from jaxattn.compat.flashinfer.ranges_prefill import BatchPrefillWithCausalBidirectionalRangesWrapper
 from jaxattn.compat.flashinfer.scoring import Scoring
 from jaxattn.compat.flashinfer.wrapper import Wrapper
 from jaxattn.core.serialisation import exportable
 
-__all__ = ["BatchAttention", "BatchAttentionWithAttentionSinkWrapper", "BatchDecodeWithAttentionSinkWrapper"]
+__all__ = [
+    "BatchAttention",
+    "BatchAttentionWithAttentionSinkWrapper",
+    "BatchDecodeWithAttentionSinkWrapper",
+    "BatchPrefillWithCausalBidirectionalRangesWrapper",
+]
 
 
 @exportable
@@ -31,7 +35,7 @@ class BatchAttentionWithAttentionSinkWrapper(BatchPrefillWithPagedKVCacheWrapper
         0.75
     """
 
-    @only_defaults("custom_mask_buf mask_indptr_buf pos_encoding_mode")
+    @only_defaults("pos_encoding_mode")
     def __init__(
         self,
         float_workspace_buffer: Any,
@@ -121,7 +125,7 @@ class BatchAttention(Wrapper):
             kv_indices: The page lists, end to end.
             kv_len_arr: Each request's number of keys, `[B]`.
         """
-        pages = PageLists(kv_indptr, kv_indices, np.ones(len(kv_len_arr), np.int32), seq_lens=kv_len_arr)
+        pages = PageLists.of_lengths(kv_indptr, kv_indices, kv_len_arr)
         tensors = PlannedTensors.parse(
             num_qo_heads,
             num_kv_heads,

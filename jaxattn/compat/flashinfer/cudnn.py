@@ -64,15 +64,16 @@ def cudnn_batch_decode_with_kv_cache(
             dense = starts[: max(len(given), len(lengths))] * np.prod(q.shape[1:])
             check_restates(name, given, "the shape of q", jnp.asarray(dense))
     check_lse(lse, return_lse)
+    cache = wrap((k_cache, v_cache), "HND")
     result = attend(
         q,
-        wrap((k_cache, v_cache), "HND"),
+        cache,
         Batch(starts, lengths, block_tables),
         scale=scale,
         window=(distance("window_left", window_left), None),
         sinks=sinks,
         q_scale=query_scale(q),
-        out_dtype=output_dtype(q, out),
+        out_dtype=output_dtype(q, cache.v_head_dim, out),
         return_lse=return_lse,
     )
     return in_base_2(result)

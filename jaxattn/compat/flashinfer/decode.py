@@ -6,6 +6,7 @@ from jaxattn.compat.flashinfer.cudnn import cudnn_batch_decode_with_kv_cache
 from jaxattn.compat.flashinfer.paged_decode import BatchDecodeWithPagedKVCacheWrapper
 from jaxattn.compat.flashinfer.single import single_decode_with_kv_cache
 from jaxattn.compat.flashinfer.trtllm import trtllm_batch_decode_with_kv_cache
+from jaxattn.compat.flashinfer.trtllm_mla import trtllm_batch_decode_with_kv_cache_mla
 from jaxattn.compat.flashinfer.xqa_decode import xqa_batch_decode_with_kv_cache
 from jaxattn.core.serialisation import exportable
 
@@ -16,6 +17,7 @@ __all__ = [
     "fast_decode_plan",
     "single_decode_with_kv_cache",
     "trtllm_batch_decode_with_kv_cache",
+    "trtllm_batch_decode_with_kv_cache_mla",
     "xqa_batch_decode_with_kv_cache",
 ]
 

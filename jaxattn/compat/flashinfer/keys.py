@@ -17,7 +17,7 @@ from jaxattn.core.ragged import offsets
 
 class RaggedKeys(NamedTuple):
     k: jax.Array  # [total_keys, Hkv, D]
-    v: jax.Array
+    v: jax.Array  # [total_keys, Hkv, Dv]
     query_starts: jax.Array
     key_starts: jax.Array
     k_scale: Any
@@ -29,8 +29,6 @@ class RaggedKeys(NamedTuple):
         rules.check_layout(layout, kv_axis=1)
         axes = "total_keys, Hkv, D" if layout == "NHD" else "Hkv, total_keys, D"
         k, v = checks.tensor("k", k, axes, CACHE_DTYPES), checks.tensor("v", v, axes, CACHE_DTYPES)
-        if k.shape[2] != v.shape[2]:
-            raise NotImplementedError(f"v must have k's head size, {k.shape[2]}; got {v.shape[2]}")
         if layout == "HND":
             k, v = k.swapaxes(0, 1), v.swapaxes(0, 1)
         return cls(
@@ -45,6 +43,11 @@ class RaggedKeys(NamedTuple):
     @property
     def num_kv_heads(self) -> int:
         return self.k.shape[1]
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a request can have."""
+        return len(self.k)
 
     def attend(self, q: jax.Array, **options: Any) -> Any:
         scales = {"k_scale": self.k_scale, "v_scale": self.v_scale}
@@ -63,6 +66,10 @@ class PagedKeys(NamedTuple):
     @property
     def num_kv_heads(self) -> int:
         return self.cache.num_kv_heads
+
+    @property
+    def capacity(self) -> int:
+        return self.batch.max_pages * self.cache.page_size
 
     @property
     def query_starts(self) -> jax.Array:

@@ -50,8 +50,8 @@ def parse_pages(data: Any, kv_cache_sf: Any, layout: str, *, interleaved: bool) 
     scales = _halves("kv_cache_sf", with_token_axis(kv_cache_sf, layout))
     axes = "pages, P, Hkv" if layout == "NHD" else "pages, Hkv, P"
     halves = [_parse("paged_kv_cache", *half, axes) for half in zip(codes, scales, strict=True)]
-    if codes[0].shape != codes[1].shape:
-        raise NotImplementedError(f"the values must have the keys' shape, {codes[0].shape}; got {codes[1].shape}")
+    if codes[0].shape[:-1] != codes[1].shape[:-1]:
+        raise ValueError(f"the values must have the keys' pages and heads, {codes[0].shape}; got {codes[1].shape}")
     keys, (v_codes, v_scales) = halves if layout == "NHD" else jax.tree.map(lambda x: x.swapaxes(1, 2), halves)
     return [keys, (v_codes, _in_order(v_scales) if interleaved else v_scales)]
 

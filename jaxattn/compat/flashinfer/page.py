@@ -1,16 +1,19 @@
-"""`flashinfer.page`: the write to a paged cache, and the indices that it takes."""
+"""`flashinfer.page`: the writes to a paged cache, and the indices that they take."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxattn.cache.paged import PagedCache
 from jaxattn.compat.common import store, wrap
 from jaxattn.compat.flashinfer.keys import with_token_axis
+from jaxattn.compat.latent import wrap_latent
 from jaxattn.core import checks
 from jaxattn.core.lengths import Lengths
+from jaxattn.core.pool import CACHE_DTYPES
 
-__all__ = ["append_paged_kv_cache", "get_batch_indices_positions", "get_seq_lens"]
+__all__ = ["append_paged_kv_cache", "append_paged_mla_kv_cache", "get_batch_indices_positions", "get_seq_lens"]
 
 
 def get_seq_lens(kv_indptr: Any, kv_last_page_len: Any, page_size: int) -> jax.Array:
@@ -70,7 +73,7 @@ def append_paged_kv_cache(
 
     Args:
         append_key: The new keys, `[T, Hkv, D]`.
-        append_value: The new values, `[T, Hkv, D]`.
+        append_value: The new values, `[T, Hkv, Dv]`.
         batch_indices: Each token's request, `[T]`, or -1 for a row of padding.
         positions: Each token's position in its request, `[T]`.
         paged_kv_cache: The paged cache.
@@ -94,6 +97,55 @@ def append_paged_kv_cache(
         [0.0, 0.0, 1.0, 0.0]
     """
     cache = wrap(with_token_axis(paged_kv_cache, kv_layout), kv_layout)
+    slots = _slots(cache, batch_indices, positions, kv_indices, kv_indptr)
+    data = store(cache, append_key, append_value, slots, paged_kv_cache)
+    if isinstance(data, tuple):
+        return tuple(new.reshape(old.shape) for new, old in zip(data, paged_kv_cache, strict=True))
+    return data.reshape(paged_kv_cache.shape)
+
+
+def append_paged_mla_kv_cache(
+    append_ckv: Any,
+    append_kpe: Any,
+    batch_indices: Any,
+    positions: Any,
+    ckv_cache: Any,
+    kpe_cache: Any,
+    kv_indices: Any,
+    kv_indptr: Any,
+    kv_last_page_len: Any,
+) -> tuple[jax.Array, jax.Array]:
+    """`append_paged_kv_cache` for latent attention. The arguments that are not listed here are as they are there.
+
+    Args:
+        append_ckv: The new latents, `[T, C]`.
+        append_kpe: The new rotary keys, `[T, R]`.
+        ckv_cache: The paged latents, `[pages, P, C]`.
+        kpe_cache: The paged rotary keys, `[pages, P, R]`.
+
+    Returns:
+        The new `(ckv_cache, kpe_cache)`.
+
+    Examples:
+        >>> from jaxattn.compat import flashinfer
+        >>> new, empty = (jnp.ones((1, 512)), jnp.ones((1, 64))), (jnp.zeros((1, 4, 512)), jnp.zeros((1, 4, 64)))
+        >>> ckv, kpe = flashinfer.append_paged_mla_kv_cache(*new, [0], [2], *empty, [0], [0, 1], [3])
+        >>> kpe[0, :, 0].tolist()
+        [0.0, 0.0, 1.0, 0.0]
+    """
+    latents = checks.tensor("ckv_cache", ckv_cache, "pages, P, C", CACHE_DTYPES)
+    rope = checks.tensor("kpe_cache", kpe_cache, "pages, P, R", [latents.dtype])
+    if rope.shape[:2] != latents.shape[:2]:
+        raise ValueError(f"kpe_cache must have the pages of ckv_cache, {latents.shape[:2]}; got shape {rope.shape}")
+    cache = wrap_latent((latents, rope), latents.shape[2])
+    slots = _slots(cache, batch_indices, positions, kv_indices, kv_indptr)
+    for name, new, width in ("append_ckv", append_ckv, cache.latent_dim), ("append_kpe", append_kpe, cache.rope_dim):
+        if checks.tensor(name, new, f"T, {width}", CACHE_DTYPES).shape != (len(slots), width):
+            raise ValueError(f"{name} must have shape [len(positions), {width}] = {len(slots), width}, got {new.shape}")
+    return store(cache, append_ckv, append_kpe, slots, latents)
+
+
+def _slots(cache: PagedCache, batch_indices: Any, positions: Any, kv_indices: Any, kv_indptr: Any) -> jax.Array:
     request = checks.indices("batch_indices", batch_indices, 1)
     position = checks.indices("positions", positions, 1)
     pages = checks.indices("kv_indices", kv_indices, 1)
@@ -105,8 +157,4 @@ def append_paged_kv_cache(
     lost = ~listed & (request != -1)
     if not checks.is_traced(lost) and lost.any():
         raise ValueError(f"token {int(lost.argmax())} has no page of the cache in kv_indices")
-    slots = jnp.where(listed, page * cache.page_size + token, -1)
-    data = store(cache, append_key, append_value, slots, paged_kv_cache)
-    if isinstance(data, tuple):
-        return tuple(new.reshape(old.shape) for new, old in zip(data, paged_kv_cache, strict=True))
-    return data.reshape(paged_kv_cache.shape)
+    return jnp.where(listed, page * cache.page_size + token, -1)

@@ -21,12 +21,11 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
     replace the plan's `causal`, window, scale, cap and rotary constants by their own arguments, those left at their
     defaults too. The plan's `pos_encoding_mode` stays.
 
-    `custom_mask_buf`, `mask_indptr_buf` and `variant_owns_mask` are refused. The other buffers and `max_total_num_rows`
-    are accepted and not needed.
+    `variant_owns_mask` is refused. The other buffers and `max_total_num_rows` are accepted and not needed.
 
     Args:
         kv_layout: The layout of the cache, `"NHD"` or `"HND"`.
-        use_cuda_graph: It only sets `is_cuda_graph_enabled`.
+        use_cuda_graph: It sets `is_cuda_graph_enabled`, and lets a custom mask be longer than its requests need.
         paged_kv_indices_buf: If it is given, its length is the width of every plan's block table, which fixes the
             shapes. A table is padded to at most `2 ** 22` entries, and beyond that grows by powers of two.
         backend: `"auto"` or one of jaxattn's backends. FlashInfer's names, such as `"fa2"`, mean `"auto"`.
@@ -43,7 +42,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         (3, 2, 16)
     """
 
-    @only_defaults("custom_mask_buf mask_indptr_buf variant_owns_mask")
+    @only_defaults("variant_owns_mask")
     def __init__(
         self,
         float_workspace_buffer: Any,
@@ -72,10 +71,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             takes_sinks=is_sink_variant(jit_args, jit_kwargs),
         )
 
-    @only_defaults(
-        "custom_mask packed_custom_mask prefix_len_ptr token_pos_in_items_ptr token_pos_in_items_len max_item_len_ptr "
-        "use_token_head_sf"
-    )
+    @only_defaults("prefix_len_ptr token_pos_in_items_ptr token_pos_in_items_len max_item_len_ptr use_token_head_sf")
     def plan(
         self,
         qo_indptr: Any,
@@ -133,7 +129,11 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             num_kv_heads: The number of KV heads, `Hkv`.
             head_dim_qk: The head size, `D`.
             page_size: The number of tokens in a page, `P`.
-            head_dim_vo: If it is given, it must equal `head_dim_qk`.
+            head_dim_vo: The values' head size, `Dv`, if it is another. The cache is then a pair.
+            custom_mask: Flat booleans, true for visible: each request's `[Lq, Lk]` in turn. They take the place of
+                `causal`, but `window_left` still applies.
+            packed_custom_mask: The same as uint8, lowest bit first, where each request starts a new byte. If it is
+                given, `custom_mask` is not read.
             causal: Whether a token sees only the keys up to its own.
             pos_encoding_mode: `"NONE"`; `"ALIBI"`, without a soft cap or sinks; or `"ROPE_LLAMA"`, which rotates the
                 queries and a copy of the batch's keys in every call.
@@ -176,7 +176,8 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             rope_theta=rope_theta,
         )
         invariant = wants_invariance(fixed_split_size, disable_split_kv)
-        return self._plan_pages(starts, pages, tensors, scoring, batch_invariant=invariant)
+        masks = custom_mask, packed_custom_mask
+        return self._plan_pages(starts, pages, tensors, scoring, batch_invariant=invariant, masks=masks)
 
     @only_defaults("uses_spcompress")
     def run(
@@ -212,7 +213,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             q_scale: A scalar that multiplies the queries.
             k_scale: A scalar that multiplies the stored keys.
             v_scale: A scalar that multiplies the stored values.
-            out: An array shaped like `q`, which gives only the output's dtype.
+            out: An array shaped like the output, which gives only its dtype.
             lse: It cannot be filled in, so it is accepted only with `return_lse`.
             return_lse: Whether to return the LSE too.
             lse_base: `"log2"` or `"ln"`.
@@ -223,7 +224,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
                 They are e4m3 or its bytes, shaped like the cache, with a last axis of `D / 16`.
 
         Returns:
-            The output, shaped like the queries, or `(out, lse)`.
+            The output, `[T, Hq, Dv]`, or `(out, lse)`.
         """
         return self._attend(
             q,

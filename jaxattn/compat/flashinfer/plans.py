@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxattn.cache.batch import Batch
 from jaxattn.compat.common import parse_dtype
+from jaxattn.compat.flashinfer.masks import CustomMask, power_of_two
 from jaxattn.compat.flashinfer.scoring import Scoring
 from jaxattn.core import checks, fp8, rules
 from jaxattn.core.metadata import check_offsets, first_true
@@ -36,6 +37,7 @@ class PlannedTensors:
     kv_dtype: np.dtype = static_field()
     out_dtype: np.dtype | None = static_field()
     v_sf_swizzled: bool = static_field()
+    v_head_dim: int = static_field()
 
     @classmethod
     def parse(
@@ -51,14 +53,15 @@ class PlannedTensors:
         o_data_type: Any = None,
         v_sf_swizzled: bool = False,
     ) -> Self:
-        if head_dim_vo not in (None, head_dim_qk):
-            raise NotImplementedError(f"head_dim_vo must equal head_dim_qk, {head_dim_qk}; got {head_dim_vo}")
+        head_dim_vo = head_dim_qk if head_dim_vo is None else head_dim_vo
         check_width("head_dim", head_dim_qk)
+        check_width("head_dim_vo", head_dim_vo)
         q_dtype = parse_dtype("q_data_type", q_data_type)
         kv_dtype = q_dtype if kv_data_type is None else parse_dtype("kv_data_type", kv_data_type)
         out_dtype = None if o_data_type is None else parse_dtype("o_data_type", o_data_type)
         swizzled = rules.flag("v_sf_swizzled", v_sf_swizzled)
-        return cls(num_qo_heads, num_kv_heads, head_dim_qk, page_size, q_dtype, kv_dtype, out_dtype, swizzled)
+        dtypes = q_dtype, kv_dtype, out_dtype
+        return cls(num_qo_heads, num_kv_heads, head_dim_qk, page_size, *dtypes, swizzled, head_dim_vo)
 
     @property
     def is_nvfp4(self) -> bool:
@@ -76,7 +79,7 @@ class PlannedTensors:
             if found != self.kv_dtype and not (found == np.uint8 and self.kv_dtype in fp8.FORMATS):
                 raise ValueError(f"the plan has kv_data_type {self.kv_dtype}, but the keys or values are {found}")
 
-    def check(self, q: Any, num_kv_heads: int, head_dim: int, page_size: int | None) -> None:
+    def check(self, q: Any, num_kv_heads: int, head_dim: int, v_head_dim: int, page_size: int | None) -> None:
         planned = self.num_qo_heads, self.num_kv_heads, self.head_dim, self.page_size
         found = (*q.shape[1:2], num_kv_heads, head_dim, page_size)
         if found != planned or q.dtype != self.q_dtype:
@@ -84,6 +87,8 @@ class PlannedTensors:
                 f"the plan has (heads, KV heads, head size, page size) {planned} and q_data_type {self.q_dtype}, "
                 f"but the arguments have {found} and {q.dtype}"
             )
+        if v_head_dim != self.v_head_dim:
+            raise ValueError(f"the plan has head_dim_vo {self.v_head_dim}, but the values have {v_head_dim} columns")
 
 
 @exportable
@@ -96,6 +101,7 @@ class WrapperPlan:
     batch_invariant: bool = static_field()
     rows: int | None = static_field(None)  # of q, where the plan fixes them
     max_keys: int | None = static_field(None)  # the length of the copy that ROPE_LLAMA and NVFP4 need
+    mask: CustomMask | None = None
 
 
 class PageLists(NamedTuple):
@@ -106,6 +112,11 @@ class PageLists(NamedTuple):
     last_page_len: Any
     seq_lens: Any = None
     block_tables: Any = None
+    lengths_name: str = "seq_lens"  # for errors
+
+    @classmethod
+    def of_lengths(cls, indptr: Any, indices: Any, kv_len_arr: Any) -> Self:
+        return cls(indptr, indices, np.ones(len(kv_len_arr), np.int32), kv_len_arr, lengths_name="kv_len_arr")
 
     def batch(self, query_starts: Any, page_size: int, buffer_size: int | None) -> Batch:
         """`buffer_size` is the length of a CUDA-graph wrapper's buffer of page ids."""
@@ -117,7 +128,7 @@ class PageLists(NamedTuple):
             table = checks.indices("block_tables", self.block_tables, 2)[: listed.num_requests]
         if self.seq_lens is not None:
             given = self.seq_lens.ravel() if hasattr(self.seq_lens, "ravel") else self.seq_lens  # cuDNN's has 4 axes
-            lengths = checks.indices("seq_lens", given, 1)
+            lengths = checks.indices(self.lengths_name, given, 1)
         batch = Batch(listed.query_start_loc, lengths, table)
         if self.seq_lens is None or self.block_tables is not None:
             return batch
@@ -125,7 +136,9 @@ class PageLists(NamedTuple):
         room = jnp.diff(checks.indices("indptr", self.indptr, 1)) * page_size
         lengths = jnp.where(room == 0, 0, lengths)
         if not checks.is_traced(lengths) and (request := first_true(np.asarray(lengths > room))) is not None:
-            raise ValueError(f"request {request}: seq_lens is {lengths[request]}, but its pages hold {room[request]}")
+            raise ValueError(
+                f"request {request}: {self.lengths_name} is {lengths[request]}, but its pages hold {room[request]}"
+            )
         return Batch(batch.query_start_loc, jnp.minimum(lengths, room), table)
 
     def _padded_indices(self, buffer_size: int | None) -> Any:
@@ -136,7 +149,7 @@ class PageLists(NamedTuple):
         if len(self.indptr):
             check_offsets("indptr", np.asarray(self.indptr), len(indices))
         least = min(buffer_size or 0, _MAX_PADDED_INDICES)
-        return np.pad(indices, (0, _power_of_two(max(len(indices), least)) - len(indices)))
+        return np.pad(indices, (0, power_of_two(max(len(indices), least)) - len(indices)))
 
     def _width(self, buffer_size: int | None) -> int:
         """Of the block table. There are few widths, so there are few compilations."""
@@ -144,17 +157,13 @@ class PageLists(NamedTuple):
         if checks.is_traced(self.indptr):
             return max(padded, len(self.indices))
         longest = int(np.diff(checks.narrowable("indptr", self.indptr, 1)).max(initial=1))
-        return padded if longest <= padded else _power_of_two(longest)
+        return padded if longest <= padded else power_of_two(longest)
 
     def max_keys(self, batch: Batch, page_size: int) -> int | None:
         """A bound on the keys of all requests together, or None for all that the table holds."""
         if not checks.is_traced(batch):
-            return _power_of_two(int(np.asarray(batch.seq_lens).sum()))
+            return power_of_two(int(np.asarray(batch.seq_lens).sum()))
         return len(self.indices) * page_size if self.block_tables is None else None
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
 
 
 def wants_invariance(fixed_split_size: int | None, disable_split_kv: bool) -> bool:

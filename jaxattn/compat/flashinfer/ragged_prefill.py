@@ -32,7 +32,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         (3, 2, 16)
     """
 
-    @only_defaults("custom_mask_buf mask_indptr_buf variant_owns_mask")
+    @only_defaults("variant_owns_mask")
     def __init__(
         self,
         float_workspace_buffer: Any,
@@ -54,10 +54,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
             kv_layout, backend, batch_invariant=batch_invariant, use_cuda_graph=use_cuda_graph, takes_sinks=takes_sinks
         )
 
-    @only_defaults(
-        "custom_mask packed_custom_mask prefix_len_ptr token_pos_in_items_ptr token_pos_in_items_len max_item_len_ptr "
-        "use_token_head_sf"
-    )
+    @only_defaults("prefix_len_ptr token_pos_in_items_ptr token_pos_in_items_len max_item_len_ptr use_token_head_sf")
     def plan(
         self,
         qo_indptr: Any,
@@ -129,7 +126,8 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
             rope_theta=rope_theta,
         )
         invariant = wants_invariance(fixed_split_size, disable_split_kv)
-        return self._set_plan(WrapperPlan((starts, key_starts), tensors, scoring, invariant))
+        mask = self._parse_mask((custom_mask, packed_custom_mask), starts, jnp.diff(key_starts))
+        return self._set_plan(WrapperPlan((starts, key_starts), tensors, scoring, invariant, mask=mask))
 
     @only_defaults("o_scale")
     def run(
@@ -157,11 +155,11 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         Args:
             q: The queries, `[T, Hq, D]`.
             k: The keys, `[total_keys, Hkv, D]`, or in the `"HND"` layout `[Hkv, total_keys, D]`.
-            v: The values, shaped like the keys.
+            v: The values, shaped like the keys but for their head size, `Dv`.
             kv_cache_sf: For NVFP4, a pair: the scales of `k` and those of `v`.
 
         Returns:
-            The output, shaped like the queries, or `(out, lse)`.
+            The output, `[T, Hq, Dv]`, or `(out, lse)`.
         """
         plan = self._planned()
         kv_dtype, (starts, key_starts) = plan.tensors.kv_dtype, plan.requests
@@ -171,7 +169,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         elif kv_dtype in fp8.FORMATS:
             k, v = (x.view(kv_dtype) if x.dtype == np.uint8 else x for x in (k, v))
         keys = RaggedKeys.parse(k, v, self._settings.layout, starts, key_starts, k_scale, v_scale)
-        plan.tensors.check(q, keys.num_kv_heads, keys.k.shape[2], None)
+        plan.tensors.check(q, keys.num_kv_heads, keys.k.shape[2], keys.v.shape[2], None)
         if not checks.is_traced(starts, key_starts):
             check_offsets("qo_indptr", np.asarray(starts), len(q))
             check_offsets("kv_indptr", np.asarray(key_starts), len(keys.k))

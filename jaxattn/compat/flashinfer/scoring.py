@@ -10,11 +10,13 @@ import numpy as np
 
 from jaxattn.compat.common import distance, query_scale
 from jaxattn.compat.flashinfer.keys import PagedKeys, RaggedKeys, row_positions
+from jaxattn.compat.flashinfer.masks import CustomMask
 from jaxattn.compat.flashinfer.results import merge_many, narrow
 from jaxattn.core import checks, fp8, rules
 from jaxattn.core.lengths import ordered
 from jaxattn.core.pool import CACHE_DTYPES
 from jaxattn.core.pytrees import static_field
+from jaxattn.core.rules import Window
 from jaxattn.core.serialisation import exportable
 
 type Keys = PagedKeys | RaggedKeys
@@ -46,7 +48,7 @@ class Scoring:
             )
 
     @property
-    def window(self) -> tuple[int | None, int | None]:
+    def window(self) -> Window:
         right = 0 if rules.flag("causal", self.causal) else distance("window_right", self.window_right)
         return distance("window_left", self.window_left), right
 
@@ -56,6 +58,7 @@ def attend_scored(
     keys: Keys,
     scoring: Scoring,
     *,
+    mask: CustomMask | None = None,
     head_scales: Sequence[Any] = (),
     q_scale: Any = None,
     out_dtype: np.dtype | None = None,
@@ -63,6 +66,8 @@ def attend_scored(
     **options: Any,
 ) -> Any:
     """The output, in q's dtype by default, or `(out, lse)` with a natural LSE. `options` are `paged_attention`'s.
+
+    A `mask` takes the place of the causal rule, but not of the window's left side.
 
     `head_scales` is empty, or has the factors of q, k and v: each None, one number, or a number for each head.
     """
@@ -84,14 +89,21 @@ def attend_scored(
 
     options |= {"scale": scoring.sm_scale, "soft_cap": scoring.logits_soft_cap, "q_scale": query_scale(q, q_scale)}
     options |= {"causal": False}  # the window says it
+    window = scoring.window if mask is None else (scoring.window[0], None)
     if scoring.pos_encoding_mode == "ALIBI":
-        out, lse = _attend_with_alibi(q, keys, scoring.window, **options)
+        out, lse = _attend_with_alibi(q, keys, mask, window, **options)
     elif has_head_scales or out_dtype in fp8.FORMATS:
-        out, lse = keys.attend(q, window=scoring.window, out_dtype=jnp.float32, return_lse=True, **options)
+        out, lse = _attend(q, keys, mask, window, out_dtype=jnp.float32, return_lse=True, **options)
     else:
-        return keys.attend(q, window=scoring.window, out_dtype=out_dtype, return_lse=return_lse, **options)
+        return _attend(q, keys, mask, window, out_dtype=out_dtype, return_lse=return_lse, **options)
     out = narrow(out if v_factors is None else out * v_factors[None, :, None], out_dtype)
     return (out, lse) if return_lse else out
+
+
+def _attend(q: jax.Array, keys: Keys, mask: CustomMask | None, window: Window, **options: Any) -> Any:
+    if mask is None:
+        return keys.attend(q, window=None if window == (None, None) else window, **options)
+    return keys.attend(q, mask=mask.by_row(len(q), keys.capacity, window), **options)
 
 
 def _head_factors(head_scales: Sequence[Any], heads: int, kv_heads: int) -> tuple[jax.Array, jax.Array]:
@@ -132,20 +144,20 @@ def _standard_slopes(heads: int) -> np.ndarray:
 
 
 def _attend_with_alibi(
-    q: jax.Array, keys: Keys, window: tuple[int | None, int | None], **options: Any
+    q: jax.Array, keys: Keys, mask: CustomMask | None, window: Window, **options: Any
 ) -> tuple[jax.Array, jax.Array]:
     """FlashInfer's bias is `slope * (key's position - query's index among its request's new tokens)`."""
     if options.get("sinks") is not None:
         raise NotImplementedError("no FlashInfer kernel has both ALIBI and sinks; use paged_attention for that")
     (left, right), slopes = window, _standard_slopes(q.shape[1])
     options |= {"out_dtype": jnp.float32, "return_lse": True}
-    out, lse = keys.attend(q, window=(left, 0), alibi_slopes=slopes, **options)
+    out, lse = _attend(q, keys, mask, (left, 0), alibi_slopes=slopes, **options)
     if right != 0:
         # That bias goes on rising after the query's position, where ours falls again, so the later keys get the
         # opposite slopes. Both sides hold the query's own key, which is then taken out once. It weighs no more than
         # either side, so the subtraction loses no precision.
-        later = keys.attend(q, window=(0, right), alibi_slopes=-slopes, **options)
-        own = keys.attend(q, window=(0, 0), **options)
+        later = _attend(q, keys, mask, (0, right), alibi_slopes=-slopes, **options)
+        own = _attend(q, keys, mask, (0, 0), **options)
         outs, lses = (jnp.stack(parts, axis=1) for parts in zip((out, lse), later, own, strict=True))
         out, lse = merge_many(outs, lses, signs=(1, 1, -1))
     # It exceeds ours by a constant in each row, which only the LSE shows.

@@ -3,9 +3,12 @@
 import functools
 from typing import Any
 
-from jaxattn.compat.common import only_defaults, parse_dtype
+import numpy as np
+
+from jaxattn.compat.common import parse_dtype
 from jaxattn.compat.flashinfer import nvfp4
 from jaxattn.compat.flashinfer.keys import RaggedKeys
+from jaxattn.compat.flashinfer.masks import CustomMask
 from jaxattn.compat.flashinfer.results import in_base_2
 from jaxattn.compat.flashinfer.scoring import Scoring, attend_scored
 from jaxattn.compat.flashinfer.wrapper import parse_backend
@@ -13,7 +16,6 @@ from jaxattn.core import checks
 from jaxattn.core.pool import CACHE_DTYPES
 
 
-@only_defaults("custom_mask packed_custom_mask")
 def single_prefill_with_kv_cache(
     q: Any,
     k: Any,
@@ -44,15 +46,17 @@ def single_prefill_with_kv_cache(
     Args:
         q: The queries, `[T, Hq, D]`.
         k: The keys, `[L, Hkv, D]`, or in the `"HND"` layout `[Hkv, L, D]`.
-        v: The values, shaped like the keys.
+        v: The values, shaped like the keys but for their head size, `Dv`.
         scale_q: A factor on each head of the queries, `[Hq]`, or one number.
         scale_k: The same for the keys, `[Hkv]`.
         scale_v: The same for the values, `[Hkv]`.
         o_dtype: The output's dtype, by default the queries'.
+        custom_mask: bool `[T, L]`, true for visible. It takes the place of `causal`, but `window_left` still applies.
+        packed_custom_mask: The same, flat, with 8 entries in a uint8, lowest bit first.
         kv_cache_sf: For NVFP4, a pair: the scales of `k` and those of `v`.
 
     Returns:
-        The output, shaped like the queries, or `(out, lse)` with a base-2 LSE of shape `[T, Hq]`.
+        The output, `[T, Hq, Dv]`, or `(out, lse)` with a base-2 LSE of shape `[T, Hq]`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -72,10 +76,15 @@ def single_prefill_with_kv_cache(
     )
     if kv_cache_sf is not None:
         k, v = nvfp4.decode_ragged(k, v, kv_cache_sf, q.dtype)
+    keys = RaggedKeys.parse(k, v, kv_layout, [0, len(q)], None, k_scale, v_scale)
+    wanted = len(q), keys.capacity
+    if packed_custom_mask is None and np.ndim(custom_mask) > 1 and np.shape(custom_mask)[-2:] != wanted:
+        raise ValueError(f"custom_mask must have shape [T, L] = {wanted}, got {np.shape(custom_mask)}")
     result = attend_scored(
         q,
-        RaggedKeys.parse(k, v, kv_layout, [0, len(q)], None, k_scale, v_scale),
+        keys,
         scoring,
+        mask=CustomMask.parse(custom_mask, packed_custom_mask, [0, len(q)], [keys.capacity]),
         head_scales=(scale_q, scale_k, scale_v),
         out_dtype=None if o_dtype is None else parse_dtype("o_dtype", o_dtype),
         return_lse=return_lse,
@@ -110,10 +119,10 @@ def single_decode_with_kv_cache(
     Args:
         q: The query, `[Hq, D]`.
         k: The keys, `[L, Hkv, D]`, or in the `"HND"` layout `[Hkv, L, D]`.
-        v: The values, shaped like the keys.
+        v: The values, shaped like the keys but for their head size, `Dv`.
 
     Returns:
-        The output, shaped like the query, or `(out, lse)` with a base-2 LSE of shape `[Hq]`.
+        The output, `[Hq, Dv]`, or `(out, lse)` with a base-2 LSE of shape `[Hq]`.
     """
     q = checks.tensor("q", q, "Hq, D", CACHE_DTYPES)
     scoring = Scoring(

@@ -21,6 +21,8 @@ from jaxattn.compat.flashinfer.trtllm_inputs import (
     interleaves_scales,
     nvfp4_inputs,
     paged_inputs,
+    parse_drafts,
+    variable_windows,
 )
 from jaxattn.core import checks, fp8
 
@@ -81,7 +83,7 @@ def trtllm_batch_decode_with_kv_cache(
         bmm1_scale: The scalar that multiplies the scores. It is the whole scale, `D ** -0.5` too.
         bmm2_scale: The scalar that multiplies the stored values.
         window_left: How many keys before its own position a token sees, or -1 for all.
-        out: An array shaped like `query`, which gives only the output's dtype, or an `FP4Tensor`.
+        out: An array shaped like the output, which gives only its dtype, or an `FP4Tensor`.
         out_dtype: The output's dtype, by default that of `query`. With `"nvfp4"` the output is an `FP4Tensor`.
         o_sf_scale: The global scale of an NVFP4 output: a value is its code, times its block's scale, over this.
         o_sf_vec_size: The size of its blocks, which must be 16.
@@ -90,7 +92,7 @@ def trtllm_batch_decode_with_kv_cache(
         backend: It matters only with `kv_cache_sf`. There `"auto"` means `"trtllm-gen"`, and needs fp8 queries.
         q_len_per_req: Each request's number of new tokens. Requests past the last query are padding.
         o_scale: With an fp8 output it is not needed, since `bmm2_scale` includes it. With any other it must be 1.
-        mask: Which of its request's new tokens each new token sees, in place of the causal rule, for up to 64 of them.
+        mask: Which of its request's new tokens each new token sees, in place of the causal rule.
             Each token has a row of bits in uint16 words, two for each 32 tokens: `[B, q_len_per_req, words]`, or
             `[T, words]` with `cum_seq_lens_q`.
         max_q_len: The most new tokens that a request has. Only a `mask` with `cum_seq_lens_q` needs it.
@@ -104,7 +106,7 @@ def trtllm_batch_decode_with_kv_cache(
         bmm1_scale_log2: `bmm1_scale * log2(e)`, in place of `bmm1_scale`.
 
     Returns:
-        The output, shaped like the queries, or `(out, lse)` with a base-2 LSE of shape `[T, Hq]`.
+        The output, `[T, Hq, Dv]`, or `(out, lse)` with a base-2 LSE of shape `[T, Hq]`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -119,30 +121,29 @@ def trtllm_batch_decode_with_kv_cache(
     if ragged and q_len_per_req not in (None, 1):
         raise ValueError("give q_len_per_req or cum_seq_lens_q, not both")
     is_fp4 = wants_fp4(out, out_dtype, o_sf_scale, o_sf_vec_size)
-    dtype = np.dtype(np.float32) if is_fp4 else output_dtype(query, out, out_dtype)
+    shared = uses_shared_paged_kv_idx
+    cache, table = _pages(query, kv_cache, kv_cache_sf, kv_layout, backend, bmm2_scale, block_tables, shared=shared)
+    dtype = np.dtype(np.float32) if is_fp4 else output_dtype(query, cache.v_head_dim, out, out_dtype)
     if (query.dtype if dtype is None else dtype) not in fp8.FORMATS and o_scale not in (None, 1):
         raise ValueError(f"o_scale is for an fp8 output, and must otherwise be 1; got {o_scale}")
     if bmm1_scale_log2 is not None:
         bmm1_scale = checks.floats("bmm1_scale_log2", bmm1_scale_log2, [()]) * math.log(2)
-    shared = uses_shared_paged_kv_idx
-    cache, table = _pages(query, kv_cache, kv_cache_sf, kv_layout, backend, bmm2_scale, block_tables, shared=shared)
     batch = decode_batch(len(query), q_len_per_req, cum_seq_lens_q, seq_lens, table)
+    drafts = parse_drafts(mask, max_q_len if ragged else q_len_per_req, batch, len(query), ragged=ragged)
     result = attend(
         query,
         cache,
         batch,
         scale=bmm1_scale,
-        window=(distance("window_left", window_left), None),
         sinks=sinks,
         q_scale=query_scale(query),
         out_dtype=dtype,
         return_lse=return_lse,
-        **draft_options(mask, max_q_len if ragged else q_len_per_req, batch, len(query), ragged=ragged),
+        **draft_options(drafts, distance("window_left", window_left), batch, cache.page_size),
     )
     return in_base_2(to_fp4(result, out, o_sf_scale) if is_fp4 else result)
 
 
-@only_defaults("variable_window_token_starts variable_window_token_ends")
 def trtllm_batch_context_with_kv_cache(
     query: Any,
     kv_cache: Any,
@@ -194,7 +195,7 @@ def trtllm_batch_context_with_kv_cache(
         batch_size: It must equal `B`.
         cum_seq_lens_q: The offsets of the requests' queries, `[B + 1]`.
         window_left: How many keys before its own position a token sees, or -1 for all.
-        out: An array shaped like `query`, which gives only the output's dtype, or an `FP4Tensor`.
+        out: An array shaped like the output, which gives only its dtype, or an `FP4Tensor`.
         out_dtype: The output's dtype, by default that of `query`. With `"nvfp4"` the output is an `FP4Tensor`.
         o_sf_scale: The global scale of an NVFP4 output: a value is its code, times its block's scale, over this.
         o_sf_vec_size: The size of its blocks, which must be 16.
@@ -208,9 +209,11 @@ def trtllm_batch_context_with_kv_cache(
         lse: It cannot be filled in, so it is accepted only with `return_lse`.
         return_lse: Whether to return the LSE too.
         window_right: How many keys after its own position a token sees when not `causal`, or -1 for all.
+        variable_window_token_starts: The first key that each token sees, `[T]`, in place of `causal` and the window.
+        variable_window_token_ends: The last key that it sees, `[T]`.
 
     Returns:
-        The output, shaped like the queries, or `(out, lse)` with a base-2 LSE of shape `[T, Hq]`.
+        The output, `[T, Hq, Dv]`, or `(out, lse)` with a base-2 LSE of shape `[T, Hq]`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -235,11 +238,11 @@ def trtllm_batch_context_with_kv_cache(
         batch,
         causal=causal,
         scale=bmm1_scale,
-        window=window,
         sinks=sinks,
         q_scale=query_scale(query),
-        out_dtype=np.dtype(np.float32) if is_fp4 else output_dtype(query, out, out_dtype),
+        out_dtype=np.dtype(np.float32) if is_fp4 else output_dtype(query, cache.v_head_dim, out, out_dtype),
         return_lse=return_lse,
+        **variable_windows(variable_window_token_starts, variable_window_token_ends, window, len(query)),
     )
     return in_base_2(to_fp4(result, out, o_sf_scale) if is_fp4 else result)
 

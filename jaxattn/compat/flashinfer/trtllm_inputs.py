@@ -1,4 +1,4 @@
-"""The arguments that the TRT-LLM calls share: their caches, block tables, query offsets and draft masks."""
+"""The arguments that the TRT-LLM calls share: their caches, block tables, query offsets and masks."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -10,16 +10,15 @@ import numpy as np
 
 from jaxattn.cache.batch import Batch
 from jaxattn.cache.kv_cache import KVCache
-from jaxattn.compat.common import wrap
+from jaxattn.compat.common import check_among, wrap
 from jaxattn.compat.flashinfer import nvfp4
 from jaxattn.core import checks, fp8
-from jaxattn.core.rules import MAX_TREE_TOKENS
+from jaxattn.core.rules import INT32_MAX, MAX_TREE_TOKENS, Window
 
 
 def check_backend(backend: str, names: Collection[str]) -> None:
     """It chooses among FlashInfer's kernels, so only its spelling matters."""
-    if backend not in names:
-        raise ValueError(f"backend must be one of {', '.join(names)}; got {backend!r}")
+    check_among("backend", backend, names)
 
 
 def check_dense(uses_spcompress: bool | None) -> None:
@@ -101,15 +100,10 @@ def decode_batch(num_tokens: int, q_len_per_req: Any, starts: Any, seq_lens: Any
     return Batch(np.arange(requests + 1) * each, seq_lens[:requests], table[:requests])
 
 
-def draft_options(mask: Any, width: Any, batch: Batch, num_tokens: int, *, ragged: bool) -> dict[str, Any]:
-    """XQA's packed `mask` among up to `width` new tokens, as options of `paged_attention`."""
+def parse_drafts(mask: Any, width: Any, batch: Batch, num_tokens: int, *, ragged: bool) -> jax.Array | None:
+    """XQA's packed `mask` among up to `width` new tokens, as bool `[T, width]`."""
     if mask is None or checks.static_int("q_len_per_req or max_q_len", width, minimum=1) == 1:
-        return {}
-    if width > MAX_TREE_TOKENS:
-        raise NotImplementedError(
-            f"jaxattn implements mask for up to {MAX_TREE_TOKENS} new tokens a request, got {width}; "
-            "a causal mask can be left out"
-        )
+        return None
     words = checks.tensor("mask", mask, "T, words" if ragged else "B, q_len_per_req, words", [np.dtype(np.uint16)])
     size = -(-width // 32) * 2
     wanted = (len(words), size) if ragged else (batch.num_requests, width, size)
@@ -118,6 +112,35 @@ def draft_options(mask: Any, width: Any, batch: Batch, num_tokens: int, *, ragge
     words = words.reshape(-1, size)[:num_tokens].astype(jnp.int32)
     words = jnp.pad(words, ((0, num_tokens - len(words)), (0, 0)))  # for the rows of padding
     word, bit = np.divmod(np.arange(width), 16)
-    seen = (words[:, word] >> bit[None].astype(np.int32)) & 1
+    return ((words[:, word] >> bit[None].astype(np.int32)) & 1).astype(bool)
+
+
+@checks.numpy_rules
+def draft_options(drafts: jax.Array | None, left: int | None, batch: Batch, page_size: int) -> dict[str, Any]:
+    """What `parse_drafts` gave, and the window, as options of `paged_attention`."""
+    if drafts is None or not batch.num_requests:
+        return {"window": (left, None)}
     # XQA's window counts from a token's place among the new ones, and not from its depth in a tree.
-    return {"tree_mask": seen.astype(bool), "tree_positions": batch.positions(num_tokens)}
+    num_tokens, width = drafts.shape
+    lengths = batch._lengths(num_tokens)
+    (request, _), positions = lengths.positions()
+    if width <= MAX_TREE_TOKENS:
+        return {"window": (left, None), "tree_mask": drafts, "tree_positions": positions}
+    keys = jnp.arange(batch.max_pages * page_size, dtype=jnp.int32)
+    draft = keys - lengths.contexts()[request][:, None]
+    in_window = True if left is None else positions[:, None] - keys <= left
+    is_set = jnp.take_along_axis(drafts, draft, axis=1, mode="fill", fill_value=False)
+    return {"mask": in_window & ((draft < 0) | is_set)}
+
+
+def variable_windows(starts: Any, ends: Any, window: Window, num_tokens: int) -> dict[str, Any]:
+    """Each token's first and last key, or else the fixed `window`, as options of `paged_attention`."""
+    if starts is None and ends is None:
+        return {"window": window}
+    names = "variable_window_token_starts", "variable_window_token_ends"
+    if starts is None or ends is None or window != (None, None):
+        raise ValueError(f"{names[0]} and {names[1]} come together, and without window_left or window_right")
+    first, last = checks.indices(names[0], starts, 1), checks.indices(names[1], ends, 1)
+    if not len(first) == len(last) == num_tokens:
+        raise ValueError(f"{names[0]} and {names[1]} must have {num_tokens} entries, got {len(first)} and {len(last)}")
+    return {"key_ranges": jnp.column_stack([first, jnp.minimum(last, INT32_MAX - 1) + 1])}

@@ -60,10 +60,9 @@ def trtllm_fmha_v2_prefill(
         mask_mode: `"padding"` lets a token see all its request's keys. `"causal"`, `"sliding_window"` and `"chunked"`
             are all causal.
         chunked_attention_size: Positions are cut into chunks of this size, and a token sees only its own. 0 is off.
-            With chunks, a paged cache that is not an NHD pair is copied.
 
     Returns:
-        The output, `[T, Hq, D]`.
+        The output, `[T, Hq, Dv]`.
 
     Examples:
         >>> from jaxattn.compat import flashinfer
@@ -80,34 +79,32 @@ def trtllm_fmha_v2_prefill(
         raise ValueError("window_left and chunked_attention_size need a causal mask_mode, got 'padding'")
     check_batch_size(batch_size, len(seq_lens))
 
-    keys: dict[str, Any]
     if input_layout in _PAGED_LAYOUTS:
-        (q, data), layout, table = qkv, _PAGED_LAYOUTS[input_layout], _one_table(block_tables)
-        if not chunked_attention_size:
-            return attend(
-                q,
-                wrap(data, layout, v_scale=bmm2_scale),
-                Batch(cum_seq_lens_q, seq_lens, table),
-                causal=causal,
-                scale=bmm1_scale,
-                window=(left, None),
-                soft_cap=logits_soft_cap_scale,
-                sinks=sinks,
-                q_scale=query_scale(q),
-                out_dtype=_output_dtype(q.shape, out, out_dtype, q.dtype),
-                return_lse=False,
-            )
-        k, v = data if isinstance(data, tuple | list) else (data[:, 0], data[:, 1])
-        if layout == "HND":
-            k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
-        keys = {"block_table": table, "seqused_k": seq_lens}
-    else:
-        q, k, v = _unpacked(qkv, input_layout)
-        keys = {"cu_seqlens_k": cum_seq_lens_kv}
+        q, data = qkv
+        cache = wrap(data, _PAGED_LAYOUTS[input_layout], v_scale=bmm2_scale)
+        batch = Batch(cum_seq_lens_q, seq_lens, _one_table(block_tables))
+        visible: dict[str, Any] = {"causal": causal, "window": (left, None)}
+        if chunked_attention_size:
+            chunk = checks.static_int("chunked_attention_size", chunked_attention_size, minimum=0)
+            window = None if left is None else left + 1
+            visible = {"key_ranges": batch.key_ranges(len(q), sliding_window=window, chunk=chunk)}
+        return attend(
+            q,
+            cache,
+            batch,
+            scale=bmm1_scale,
+            soft_cap=logits_soft_cap_scale,
+            sinks=sinks,
+            q_scale=query_scale(q),
+            out_dtype=_output_dtype((*q.shape[:-1], cache.v_head_dim), out, out_dtype, q.dtype),
+            return_lse=False,
+            **visible,
+        )
+    q, k, v = _unpacked(qkv, input_layout)
     dtype = _output_dtype((*q.shape[:-1], v.shape[-1]), out, out_dtype, q.dtype)
     mask = {"causal": causal, "window_size": (left, None), "attention_chunk": chunked_attention_size}
     scores = {"softmax_scale": bmm1_scale, "softcap": logits_soft_cap_scale, "sinks": sinks}
-    return _attend(q, k, v, cum_seq_lens_q, bmm2_scale, dtype, **keys, **mask, **scores)[0]
+    return _attend(q, k, v, cum_seq_lens_q, bmm2_scale, dtype, cu_seqlens_k=cum_seq_lens_kv, **mask, **scores)[0]
 
 
 def trtllm_ragged_attention_deepseek(

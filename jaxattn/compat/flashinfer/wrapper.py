@@ -13,6 +13,7 @@ from jaxattn.cache.batch import Batch
 from jaxattn.compat.common import output_dtype, wrap
 from jaxattn.compat.flashinfer import nvfp4
 from jaxattn.compat.flashinfer.keys import PagedKeys, with_token_axis
+from jaxattn.compat.flashinfer.masks import CustomMask
 from jaxattn.compat.flashinfer.plans import PageLists, PlannedTensors, WrapperPlan
 from jaxattn.compat.flashinfer.results import check_lse, check_lse_form, in_lse_form
 from jaxattn.compat.flashinfer.scoring import Keys, Scoring, attend_scored
@@ -66,6 +67,7 @@ class WrapperSettings(NamedTuple):
     buffer_size: int | None  # of the page ids
     takes_sinks: bool  # as the first of `run`'s further positional arguments
     interleaves_scales: bool  # of NVFP4 values
+    fixed: tuple[tuple[str, Any], ...] = ()  # arguments of `plan`, by name
 
 
 class Wrapper:
@@ -173,12 +175,22 @@ class Wrapper:
         *,
         batch_invariant: bool = False,
         rows: int | None = None,
+        masks: tuple[Any, Any] = (None, None),
     ) -> Self:
         page_size = checks.static_int("page_size", tensors.page_size, minimum=1)
         batch = pages.batch(query_starts, page_size, self._settings.buffer_size)
         copies = scoring.pos_encoding_mode == "ROPE_LLAMA" or tensors.is_nvfp4
         max_keys = pages.max_keys(batch, page_size) if copies else None
-        return self._set_plan(WrapperPlan(batch, tensors, scoring, batch_invariant, rows, max_keys))
+        mask = self._parse_mask(masks, batch.query_start_loc, batch.seq_lens)
+        return self._set_plan(WrapperPlan(batch, tensors, scoring, batch_invariant, rows, max_keys, mask))
+
+    def _parse_mask(self, masks: tuple[Any, Any], query_starts: Any, key_lens: Any) -> CustomMask | None:
+        """`masks` are `custom_mask` and `packed_custom_mask`. For a CUDA graph, the engines pass a whole buffer."""
+        return CustomMask.parse(*masks, query_starts, key_lens, padded=self._settings.use_cuda_graph)
+
+    def _note_capture(self, *operands: Any) -> None:
+        if checks.is_traced(operands) and not checks.is_traced(self._planned().requests):
+            self._captured = True
 
     def _rescore(self, pos_encoding_mode: str, **options: Any) -> None:
         """What `forward` is given, or defaults to, replaces the plan's options, for later calls of `run` too.
@@ -213,13 +225,13 @@ class Wrapper:
             interleaved = self._settings.interleaves_scales or plan.tensors.v_sf_swizzled
             halves = nvfp4.parse_pages(data, kv_cache_sf, layout, interleaved=interleaved)
             num_pages, page_size, heads, head_bytes = halves[0][0].shape
-            plan.tensors.check(q, heads, 2 * head_bytes, page_size)
+            plan.tensors.check(q, heads, 2 * head_bytes, 2 * halves[1][0].shape[3], page_size)
             if is_known:
                 arrays = map(np.asarray, (batch.query_start_loc, batch.seq_lens, batch.block_table))
                 check_batch(*arrays, num_pages=num_pages, page_size=page_size, num_tokens=len(q), left=left)
             return nvfp4.gather(halves, batch, plan.max_keys, q.dtype, k_scale, v_scale)
         cache = wrap(with_token_axis(data, layout), layout, plan.tensors.kv_dtype, k_scale, v_scale)
-        plan.tensors.check(q, cache.num_kv_heads, cache.head_dim, cache.page_size)
+        plan.tensors.check(q, cache.num_kv_heads, cache.head_dim, cache.v_head_dim, cache.page_size)
         if is_known:
             batch.validate(cache, num_tokens=len(q), sliding_window=None if left is None else left + 1)
         return PagedKeys(cache, batch, plan.max_keys)
@@ -254,13 +266,13 @@ class Wrapper:
             raise NotImplementedError(
                 f"after the keys, run takes by position only scale_q, scale_k and scale_v, got {len(args)} arguments"
             )
-        if checks.is_traced(q, keys) and not checks.is_traced(plan.requests):
-            self._captured = True
-        dtype = output_dtype(q, out, plan.tensors.out_dtype)
+        self._note_capture(q, keys)
+        dtype = output_dtype(q, plan.tensors.v_head_dim, out, plan.tensors.out_dtype)
         result = attend_scored(
             q,
             keys,
             dataclasses.replace(plan.scoring, **changes),
+            mask=plan.mask,
             head_scales=head_scales,
             q_scale=q_scale,
             sinks=sinks,
