@@ -36,6 +36,9 @@ class Operands(NamedTuple):
         if k is not None:
             keys = _by_head("k", k, key_width, FLOAT_DTYPES, key_rows)
             new = keys, _by_head("v", v, value_width, FLOAT_DTYPES, key_rows)
+            # A profile run has no write to check this.
+            if keys.shape[2] == key_width and new[1].shape[2] != value_width:
+                raise ValueError(f"v must have the cache's v_head_dim of {value_width}, got shape {v.shape}")
         return cls(queries, None, new, len(q.shape) == 2)
 
     @classmethod

@@ -134,6 +134,7 @@ def test_moves_copy_and_swap_latent_pages():
         (Attention(scale=1), latent_cache, (MLA[0], V, ROPE), {}, r"k must be \[T, width\]"),
         (Attention(scale=1), lambda: latent_cache(dtype=E4M3), MLA, {"v_descale": 2.0}, "takes no q_descale"),
         (Attention(), lambda: np.zeros(3), (Q, K, V), {}, "cache must be a KVCache or a LatentCache"),
+        (Attention(), lambda: kv_cache(0), (Q, K, K), {}, "v must have the cache's v_head_dim of 16"),
         (Attention(chunk=2), kv_cache, (Q, K, V), {"mask": np.ones((9, 8), bool)}, "mask cannot be given with"),
         (Attention(causal=False), kv_cache, (Q, K, V), {"spans": [[], []]}, "spans is for a causal decoder"),
         (Attention(sliding_window=2), kv_cache, (Q, K, V), {"key_ranges": np.ones((9, 2), int)}, "sliding_window"),
