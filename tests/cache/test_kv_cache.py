@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxattn as ja
-from tests.cases import BF16, E4M3, F32, LAYOUTS, arrange, bits
+from tests.cases import BF16, E4M3, F32, LAYOUTS, SIDE_BY_SIDE, arrange, bits
 
 pytestmark = pytest.mark.floor
 
@@ -68,6 +68,15 @@ def test_swap_between_devices_and_layouts(donate):
     assert bits(src.data) == bits(wrap(POOL).data)
 
 
+@pytest.mark.parametrize("layout", [layout for layout, _ in SIDE_BY_SIDE])
+def test_pages_move_into_and_within_each_side_by_side_order(layout):
+    moved = ja.swap_pages(wrap(POOL), wrap(0 * POOL, layout, -1), [[4, 1]]).copy_pages([[1, 5]])
+    want = 0 * POOL
+    want[:, :, [1, 5]] = POOL[:, :, [4, 4]]
+    assert bits(moved.data) == bits(arrange(want, layout, -1))
+    assert bits(moved.read([21], layer=2)) == bits(tuple(POOL[2, :, 4, 1]))
+
+
 def test_swap_names_the_remedy_for_pinned_memory():
     pinned = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
     with pytest.raises(NotImplementedError, match="on the CPU device instead"):
@@ -80,7 +89,7 @@ def test_swap_from_and_to_numpy():
     np.testing.assert_array_equal(back.data[:, 2], POOL[:, :, 4])
 
 
-@pytest.mark.parametrize(("layout", "kv_axis"), LAYOUTS)
+@pytest.mark.parametrize(("layout", "kv_axis"), LAYOUTS + SIDE_BY_SIDE)
 @pytest.mark.long
 def test_no_step_holds_memory_that_grows_with_the_pool(layout, kv_axis):
     def step(cache, q, batch, pairs):
@@ -116,8 +125,12 @@ def test_a_traced_int64_slot_does_not_wrap_round():
     [
         (lambda: ja.KVCache.zeros(1, 0, 2, 16), ValueError, "page_size must be at least 1, got 0"),
         (lambda: ja.KVCache.zeros(1.0, 4, 2, 16), TypeError, "num_pages must be an int"),
-        (lambda: ja.KVCache.zeros(1, 4, 2, 20), ValueError, "head_dim must be a multiple of 8 from 16 to 256, got 20"),
-        (lambda: ja.KVCache.zeros(1, 4, 2, 264), ValueError, "head_dim"),
+        (lambda: ja.KVCache.zeros(1, 4, 2, 20), ValueError, "head_dim must be a multiple of 8 from 16 to 512, got 20"),
+        (lambda: ja.KVCache.zeros(1, 4, 2, 520), ValueError, "head_dim"),
+        (lambda: ja.KVCache.zeros(1, 4, 2, 32, v_head_dim=20, kv_axis=None), ValueError, "v_head_dim .* got 20"),
+        (lambda: ja.KVCache.zeros(1, 4, 2, 32, v_head_dim=16), ValueError, "pass kv_axis=None for a pair, or -1"),
+        (lambda: ja.KVCache.zeros(1, 4, 2, 16, layout="BLHNC", kv_axis=-1), ValueError, "num_layers is required"),
+        (lambda: ja.KVCache.zeros(1, 4, 2, 16, layout="BLHNC", num_layers=2), ValueError, "kv_axis"),
         (lambda: ja.KVCache.zeros(2**27, 16, 2, 16), ValueError, r"num_pages \* page_size must be below 2\*\*31"),
         (lambda: ja.KVCache.zeros(1, 4, 2, 16, layout="nhd"), ValueError, "layout must be 'NHD' or 'HND'"),
         (lambda: ja.KVCache.zeros(1, 4, 2, 16, kv_axis=2), ValueError, "kv_axis"),

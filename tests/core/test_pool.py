@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 
 from jaxattn.core.pool import Pool
-from tests.cases import F32, LAYOUTS, arrange
+from tests.cases import F32, LAYOUTS, SIDE_BY_SIDE, arrange
 
 
-@pytest.mark.parametrize("num_layers", [None, 3])
-@pytest.mark.parametrize(("layout", "kv_axis"), LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "kv_axis", "num_layers"),
+    [(*kind, None) for kind in LAYOUTS + SIDE_BY_SIDE[:2]] + [(*kind, 3) for kind in LAYOUTS + SIDE_BY_SIDE],
+)
 def test_each_half_says_where_its_values_are(layout, kv_axis, num_layers):
     whole = np.random.default_rng(0).standard_normal((num_layers or 1, 2, 5, 4, 3, 16), np.float32)
     data = arrange(whole if num_layers else whole[0], layout, kv_axis)

@@ -14,18 +14,21 @@ from jaxattn.backends.interpret import mosaic as interpreter
 from jaxattn.backends.interpret.mosaic.memory import Global
 from jaxattn.backends.interpret.mosaic.ordering import KernelFault
 from jaxattn.backends.target import Gpu
-from tests.cases import BF16, E4M3, Case
+from tests.cases import BF16, E4M3, Case, LatentCase
 
 pytestmark = pytest.mark.mosaic
 
 SYNCHRONISATIONS = {"barrier_wait", "barrier_arrive", "commit_smem", "wgmma_wait", "wait_smem_to_gmem"}
 # Several pieces, long enough to go round every pipeline, that start and end in the middle of a page.
 LENGTHS = {"prefill": [(70, 1190), (9, 27), (9, 11)], "decode": [(1, 1190), (1, 27), (2, 1110), (1, 11)]}
+LATENT_LENGTHS = {"latent": [(5, 290), (3, 27), (3, 11)], "latent decode": [(1, 290), (1, 27), (1, 270), (1, 11)]}
 KERNELS = [
     pytest.param("prefill", BF16, marks=pytest.mark.floor, id="prefill"),
     pytest.param("decode", BF16, id="decode"),
     pytest.param("prefill", E4M3, id="fp8 prefill"),
     pytest.param("decode", E4M3, id="fp8 decode"),
+    pytest.param("latent", BF16, id="latent"),
+    pytest.param("latent decode", BF16, id="latent decode"),
 ]
 
 
@@ -38,12 +41,16 @@ def record(kernel, kv_dtype):
         launches.append((launch, [(x.name, x.values.copy(), x.written is not None) for x in buffers]))
         run_grid(launch, buffers)
 
+    if kernel in LENGTHS:
+        case, window = Case(LENGTHS[kernel], heads=4, kv_heads=1, kv_dtype=kv_dtype), 1100
+    else:
+        case, window = LatentCase(LATENT_LENGTHS[kernel], kv_dtype=kv_dtype), 250
     with mock.patch.object(backends, "GPU", Gpu(90, 1)):
         with mock.patch.object(interpreter, "run_grid", spy):
-            Case(LENGTHS[kernel], heads=4, kv_heads=1, kv_dtype=kv_dtype).check("mosaic-interpret", sliding_window=1100)
+            case.check("mosaic-interpret", sliding_window=window)
         jax.clear_caches()
-    launch, buffers = launches[kernel == "prefill"]
-    assert kernel in launch.params["name"]
+    launch, buffers = launches["decode" not in kernel]
+    assert kernel.split()[-1] in launch.params["name"]
 
     def run():
         with np.errstate(all="ignore"):

@@ -72,7 +72,8 @@ class Epilogue:
 
         for first in range(0, len(panels), staged):
             # The buffer is free once the last TMA has read it. Its write to global memory may still be under way.
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            if first > 0 or not spec.tile.splits_columns:  # the latent kernel has waited after its last piece
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             for i in range(staged):
                 panel_smem = tiled_smem.at[self.consumer * staged + i]
                 layout.store(panel_smem, panels[first + i].astype(spec.out_dtype), optimized=swizzled)

@@ -151,11 +151,11 @@ class _LatentMainloop:
 
     def _hand_over(self, per_row: list[jax.Array], weights: jax.Array | None = None) -> None:
         self.handover.producer_acquire(0)
-        if weights is not None:
-            self._buffers.weights[...] = weights
         for i, values in enumerate(per_row):
             store(self._buffers.per_row.at[i], values, optimized=False)
-        self.handover.producer_commit(0)
+        if weights is not None:
+            self._buffers.weights[...] = weights
+        self.handover.producer_commit(0, for_wgmma=weights is not None)
 
     def _handed(self, index: int) -> jax.Array:
         layout = FragmentLayout(self.spec.tile).per_row

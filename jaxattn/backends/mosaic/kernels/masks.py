@@ -203,7 +203,8 @@ def zero_unowned_values(
             else:
                 for panel in range(panels):
                     zero_panel(part_smem, panel)
-        plgpu.commit_smem()  # wgmma sees these stores only after a fence
+        if not spec.tile.splits_columns:  # there the handover of P follows, with its own fence
+            plgpu.commit_smem()  # wgmma sees these stores only after a fence
 
     edges = [begin, end] if may_be_first and spec.mask.bounded_left else [end]
     for edge in edges:

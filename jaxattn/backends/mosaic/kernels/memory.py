@@ -104,9 +104,10 @@ class Pipeline(NamedTuple):
     def producer_acquire(self, stage: jax.Array | int) -> None:
         plgpu.barrier_wait(self.empty_barriers.at[stage])
 
-    def producer_commit(self, stage: jax.Array | int) -> None:
+    def producer_commit(self, stage: jax.Array | int, *, for_wgmma: bool = True) -> None:
         """For a stage that was filled by stores, which wgmma sees only after a fence. A TMA arrives by itself."""
-        plgpu.commit_smem()
+        if for_wgmma:
+            plgpu.commit_smem()
         plgpu.barrier_arrive(self.full_barriers.at[stage])
 
     def consumer_wait(self, stage: jax.Array | int) -> None:
