@@ -138,7 +138,8 @@ def swap_pages[Cache: PagedCache](src: Cache, dst: Cache, src_to_dst: Indices, *
         1.0
     """
     check_is_cache("src", src)
-    checks.instance("dst", dst, type(src))
+    if not isinstance(dst, PagedCache) or dst._pool.latent != src._pool.latent:
+        raise TypeError(f"dst must be a {'LatentCache' if src._pool.latent else 'KVCache'}, got {type(dst).__name__}")
     for field in "dtype", "page_size", *src._SIZES, "num_layers":
         if getattr(src, field) != getattr(dst, field):
             raise ValueError(f"src and dst must agree on {field}, got {getattr(src, field)} and {getattr(dst, field)}")
