@@ -14,32 +14,38 @@ from jax.extend.core import set_current_trace, take_current_trace
 
 from jaxattn.bridge import private
 from jaxattn.bridge.interrupts import SignalHold
-from jaxattn.cache.kv_cache import KVCache
+from jaxattn.cache import LatentCache
+from jaxattn.cache.paged import PagedCache
 
 _HLO_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "uint8": "u8"}
 _MAX_PROGRAMS = 64
 
 
 def is_cache(node: Any) -> bool:
-    return isinstance(node, KVCache)
+    return isinstance(node, PagedCache)
 
 
 def split(caches: Any) -> tuple[list[Any], Any]:
     """The pools of a pytree of caches, and the same tree with `None` in their place."""
     pools = jax.tree.leaves([cache.data for cache in jax.tree.leaves(caches, is_leaf=is_cache)])
-    return pools, jax.tree.map(lambda cache: _with_data(cache, None), caches, is_leaf=is_cache)
+
+    def empty(cache: PagedCache) -> PagedCache:
+        return _with_data(cache, (None, None) if isinstance(cache.data, tuple) else None)
+
+    return pools, jax.tree.map(empty, caches, is_leaf=is_cache)
 
 
 def join(pools: Sequence[Any], rest: Any) -> Any:
     remaining = iter(pools)
 
-    def fill(cache: KVCache) -> KVCache:
-        return _with_data(cache, (next(remaining), next(remaining)) if cache.kv_axis is None else next(remaining))
+    def fill(cache: PagedCache) -> PagedCache:
+        is_pair = isinstance(cache.data, tuple)
+        return _with_data(cache, (next(remaining), next(remaining)) if is_pair else next(remaining))
 
     return jax.tree.map(fill, rest, is_leaf=is_cache)
 
 
-def _with_data(cache: KVCache, data: Any) -> KVCache:
+def _with_data(cache: PagedCache, data: Any) -> PagedCache:
     return dataclasses.replace(cache, data=data)
 
 
@@ -140,7 +146,7 @@ def _is_hashable(value: Any) -> bool:
 
 def _call_checked(fn: Callable[..., Any], caches: Any, args: tuple[Any, ...]) -> tuple[Any, Any]:
     """`fn(caches, *args)`, which must return caches like those it was given, and lose no write to them."""
-    written: list[KVCache] = []
+    written: list[PagedCache] = []
     caches = jax.tree.map(lambda cache: dataclasses.replace(cache, _on_write=written.append), caches, is_leaf=is_cache)
     given, expected = jax.tree.leaves(caches, is_leaf=is_cache), _describe(caches)
     result = fn(caches, *args)
@@ -164,7 +170,10 @@ def _describe(tree: Any) -> Any:
         if not is_cache(node):
             return type(node).__name__
         pools = ", ".join(f"{pool.dtype}{pool.shape}" for pool in jax.tree.leaves(node.data))
-        return f"KVCache({pools}, layout={node.layout}, kv_axis={node.kv_axis}, dtype={node.dtype})"
+        if isinstance(node, LatentCache):
+            return f"LatentCache({pools}, latent_dim={node.latent_dim}, dtype={node.dtype})"
+        split_at = f", head_dim={node.head_dim}" if node.kv_axis == -1 else ""
+        return f"KVCache({pools}, layout={node.layout}, kv_axis={node.kv_axis}{split_at}, dtype={node.dtype})"
 
     return jax.tree.map(describe, tree, is_leaf=is_cache)
 

@@ -9,18 +9,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import torch as pt  # the class below has a method named `torch`
 
 from jaxattn.bridge import dlpack, memory, private, program, streams, takeover, trees
 from jaxattn.bridge.allocation import Allocation, InUseError
 from jaxattn.bridge.interrupts import SignalHold
 from jaxattn.bridge.turns import Turn, TurnQueue
-from jaxattn.bridge.views import jax_scales
-from jaxattn.cache.kv_cache import KVCache
+from jaxattn.cache import KVCache, LatentCache
 from jaxattn.core import checks
 from jaxattn.serving.moves import CacheBox, CacheOwner
-from jaxattn.torch_common import arguments, pages
+from jaxattn.torch_common import arguments
+from jaxattn.torch_common.arguments import Storage
 from jaxattn.torch_common.lending import Lender
 
 _ENDED = "this tensor came from a `with shared.torch()` block that has ended; open a new block, or clone it inside one"
@@ -47,7 +46,7 @@ class SharedKVCache(CacheOwner, Lender):
     the cache whole and usable.
 
     Args:
-        cache: A `KVCache`, or a pytree of them, on one device. Its arrays are consumed, not copied.
+        cache: A `KVCache` or a `LatentCache`, or a pytree of them, on one device. Its arrays are consumed, not copied.
         timeout: The seconds that a thread waits for another's `torch` block, before it raises `RuntimeError`.
 
     Examples:
@@ -69,7 +68,7 @@ class SharedKVCache(CacheOwner, Lender):
         cache = trees.plain(cache) if isinstance(cache, Mapping) else cache
         caches = takeover.check_caches(cache)
         pools, rest = program.split(cache)
-        self._dtypes = [getattr(pt, each.dtype.name) for each in caches for _ in jax.tree.leaves(each.data)]
+        self._dtypes = [getattr(pt, each._pool.dtype.name) for each in caches for _ in jax.tree.leaves(each.data)]
         self._programs, self._turns = program.RecentPrograms(), TurnQueue(timeout)
         self._adopted: list[tuple[pt.Tensor, pt.UntypedStorage]] = []
         self._loan: _Loan | None = None  # until it is taken back
@@ -100,6 +99,7 @@ class SharedKVCache(CacheOwner, Lender):
         *,
         layout: str = "NHD",
         kv_axis: int | None = 1,
+        v_head_dim: int | None = None,
         dtype: Any = None,
         k_scale: Any = 1.0,
         v_scale: Any = 1.0,
@@ -113,8 +113,9 @@ class SharedKVCache(CacheOwner, Lender):
         Args:
             tensor: The cache, `[num_pages, 2, page_size, Hkv, D]` by default, or a `(k, v)` pair of `[num_pages,
                 page_size, Hkv, D]`. A leading layer axis is recognised. It may also be a list or a mapping of caches.
-            layout: `"NHD"` or `"HND"`, which swaps the token and head axes.
-            kv_axis: Where K and V are stacked: 0 (before the page axis), 1 (after it) or `None` (a pair).
+            layout: `"NHD"` or `"HND"`, which swaps the token and head axes, or one of vLLM's orders of all layers.
+            kv_axis: Where K and V lie: 0 (before the page axis), 1 (after it), -1 (side by side) or `None` (a pair).
+            v_head_dim: With `kv_axis=-1`, how many of the last axis' columns are the value's. By default, half.
             dtype: The fp8 format of a uint8 tensor.
             k_scale: A scalar, or `[num_layers]`. A stored key times it is the real key.
             v_scale: The same for the values.
@@ -134,22 +135,44 @@ class SharedKVCache(CacheOwner, Lender):
             [0.0, 1.0, 0.0]
         """
 
-        def allocate(kv: Any) -> KVCache:
-            storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, None)
-            pool, device = pages.pool_of(storage), dlpack.jax_device(storage.first.device)
-            arrays = [jnp.zeros(shape, pool.storage_dtype, device=device) for shape in pool.shapes]
-            data = arrays[0] if storage.second is None else (arrays[0], arrays[1])
-            return KVCache(data, *jax_scales(storage, pool), layout, pool.kv_axis, pool.dtype)
+        def describe(kv: Any) -> Storage:
+            return arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, None, v_head_dim)
 
+        return cls._adopt(describe, tensor, kv_axis, timeout, k_scale, v_scale)
+
+    @classmethod
+    def adopt_latent(
+        cls, tensor: Any, *, latent_dim: int = 512, dtype: Any = None, cache_scale: Any = 1.0, timeout: float = 30.0
+    ) -> Self:
+        """`adopt` for a Torch cache of latents, which JAX then sees as a `LatentCache`.
+
+        Args:
+            tensor: The cache, in any form that `mla_attention` takes, or a list or a mapping of caches.
+            latent_dim: How many of the last axis' columns are the latent's. For a pair, leave it out.
+            dtype: The fp8 format of a uint8 tensor.
+            cache_scale: A scalar, or `[num_layers]`. A stored number times it is the real one.
+            timeout: As in `adopt`.
+        """
+
+        def describe(cache: Any) -> Storage:
+            return arguments.latent_storage(cache, latent_dim, dtype, cache_scale, None)
+
+        return cls._adopt(describe, tensor, -1, timeout, cache_scale)
+
+    @classmethod
+    def _adopt(
+        cls, describe: Callable[[Any], Storage], tensor: Any, kv_axis: int | None, timeout: float, *scales: Any
+    ) -> Self:
         tensor = trees.plain(tensor)
         tensors = jax.tree.leaves(tensor)
-        streams.refuse_capture(*tensors, k_scale, v_scale)
-        caches = jax.tree.map(allocate, tensor, is_leaf=lambda node: trees.is_one_cache(node, kv_axis))
+        streams.refuse_capture(*tensors, *scales)
+        is_one_cache = functools.partial(trees.is_one_cache, kv_axis=kv_axis)
+        caches = jax.tree.map(lambda kv: takeover.zeros_like(describe(kv)), tensor, is_leaf=is_one_cache)
         takeover.check_adoptable(tensors)
         shared = cls(caches, timeout=timeout)
         old = [each.untyped_storage() for each in tensors]
         with shared.torch():
-            views = [shared._allocation.view(index, each.dtype) for index, each in enumerate(tensors)]
+            views = [shared._allocation.view(index, each.dtype).view(each.shape) for index, each in enumerate(tensors)]
             for each, view in zip(tensors, views, strict=True):
                 view.copy_(each)
         streams.finish(shared._allocation.device)  # the stream that allocated the old memory could reuse it at once
@@ -205,16 +228,20 @@ class SharedKVCache(CacheOwner, Lender):
         """What the Torch calls must be told about the cache.
 
         Returns:
-            For each cache, a dict of its `layout`, `kv_axis`, `k_scale` and `v_scale`.
+            For each `KVCache`, a dict of its `layout`, `kv_axis`, `k_scale` and `v_scale`, and with `kv_axis=-1` its
+                `v_head_dim`. For each `LatentCache`, a dict of its `latent_dim` and `cache_scale`.
         """
         device = self._allocation.device
         streams.refuse_capture(device)
 
-        def describe(cache: KVCache) -> dict[str, Any]:
+        def describe(cache: KVCache | LatentCache) -> dict[str, Any]:
+            if isinstance(cache, LatentCache):
+                return {"latent_dim": cache.latent_dim, "cache_scale": dlpack.copy_to_torch(cache.scale, device)}
             scales = {name: dlpack.copy_to_torch(getattr(cache, name), device) for name in ("k_scale", "v_scale")}
-            return {"layout": cache.layout, "kv_axis": cache.kv_axis, **scales}
+            widths = {"v_head_dim": cache.v_head_dim} if cache.kv_axis == -1 else {}
+            return {"layout": cache.layout, "kv_axis": cache.kv_axis, **widths, **scales}
 
-        return jax.tree.map(describe, self._rest, is_leaf=program.is_cache)
+        return jax.tree.map(describe, program.join(self._allocation.arrays, self._rest), is_leaf=program.is_cache)
 
     def __reduce__(self) -> Any:
         raise TypeError("a SharedKVCache cannot be copied or pickled; clone its tensors inside `with shared.torch()`")

@@ -4,23 +4,29 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 
 from jaxattn.bridge import allocation, dlpack, program, streams
-from jaxattn.bridge.views import ReadOnlyKVCache
-from jaxattn.cache.kv_cache import KVCache
+from jaxattn.bridge.readonly import ReadOnly
+from jaxattn.bridge.views import jax_scales
+from jaxattn.cache import KVCache, LatentCache
+from jaxattn.cache.paged import PagedCache
 from jaxattn.core import checks
+from jaxattn.torch_common import pages
+from jaxattn.torch_common.arguments import Storage
 
 
-def check_caches(tree: Any) -> list[KVCache]:
+def check_caches(tree: Any) -> list[PagedCache]:
     """The caches of a pytree, once it is known that JAX can donate their arrays and Torch can view them."""
     caches = jax.tree.leaves(tree, is_leaf=program.is_cache)
     if not caches or not all(map(program.is_cache, caches)):
         found = ", ".join(sorted({type(cache).__name__ for cache in caches})) or repr(tree)
         raise TypeError(
-            f"cache must be a KVCache or a pytree of them, got {found}; for Torch's, see SharedKVCache.adopt"
+            f"cache must be a KVCache or a LatentCache, or a pytree of them, got {found}; "
+            "for Torch's, see SharedKVCache.adopt"
         )
-    if any(isinstance(cache, ReadOnlyKVCache) for cache in caches):
+    if any(isinstance(cache, ReadOnly) for cache in caches):
         raise ValueError("Torch owns a cache from view_cache, so JAX cannot take it over; use SharedKVCache.adopt")
     for pool in program.split(tree)[0]:
         if checks.is_traced(pool) or not isinstance(pool, jax.Array):
@@ -36,10 +42,21 @@ def check_caches(tree: Any) -> list[KVCache]:
     return caches
 
 
-def give_back(caches: Sequence[KVCache], pools: Sequence[jax.Array]) -> None:
+def give_back(caches: Sequence[PagedCache], pools: Sequence[jax.Array]) -> None:
     """Put `pools` into the caller's caches, whose arrays were consumed. Only a change in place can do that."""
     for given, survivor in zip(caches, program.join(pools, program.split(list(caches))[1]), strict=True):
         object.__setattr__(given, "data", survivor.data)
+
+
+def zeros_like(storage: Storage) -> PagedCache:
+    """An empty JAX cache into which a Torch one can be copied."""
+    pool, device = pages.pool_of(storage), dlpack.jax_device(storage.first.device)
+    scales = jax_scales(storage, pool)
+    arrays = [jnp.zeros(shape, pool.storage_dtype, device=device) for shape in pool.shapes]
+    data = arrays[0] if storage.second is None else (arrays[0], arrays[1])
+    if pool.latent:
+        return LatentCache(data, scales[0], pool.k.width, pool.dtype)
+    return KVCache._of(pool, data, scales, None)
 
 
 def check_adoptable(tensors: Sequence[torch.Tensor]) -> None:

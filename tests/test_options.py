@@ -15,6 +15,7 @@ from jaxattn import bridge, serving, torch_backend
 from jaxattn.attention import calls
 from jaxattn.backends import dispatch
 from jaxattn.core.options import BY_NAME, OPTIONS, VARLEN_OPTIONS
+from tests.backends.test_masks import random_mask, random_ranges
 from tests.cases import BF16, E4M3, F16, F32, Case
 from tests.torch_cases import array, batch_of, kv_of, tensor
 from tests.trees import path_by_path, random_trees
@@ -23,6 +24,7 @@ LENGTHS = [(5, 21), (1, 9), (7, 7)]
 PLAIN = Case(LENGTHS, heads=4, dim=16, dtype=F32, tokens=15)
 FP8 = Case(LENGTHS, heads=4, dim=16, dtype=E4M3, tokens=15)
 TREE_MASK, TREE_PATHS = random_trees(PLAIN, width=6)  # the last request is too long for it, and stays causal
+RANGES, MASK = random_ranges(PLAIN), random_mask(PLAIN, 24)
 SLOPES = np.linspace(0.05, 0.6, 12, dtype=np.float32).reshape(3, 4)
 
 
@@ -52,6 +54,8 @@ SAMPLES = {
     "q_scale": [Sample(0.5, case=FP8), Sample(SLOPES[:, :2].copy(), case=FP8)],
     "tree_mask": [Sample(TREE_MASK), Sample(TREE_MASK, {"sliding_window": 2, "alibi_slopes": SLOPES[0]})],
     "tree_positions": [Sample(natural_positions(), {"tree_mask": TREE_MASK, "alibi_slopes": SLOPES[0]})],
+    "key_ranges": [Sample(RANGES), Sample(RANGES, {"alibi_slopes": SLOPES[0], "sinks": SLOPES[1]})],
+    "mask": [Sample(MASK), Sample(np.packbits(MASK, axis=1, bitorder="little"))],
     "out_dtype": [Sample(F16)],
     "return_lse": [Sample(True, {"return_lse": False})],
     "batch_invariant": [Sample(True)],
@@ -197,6 +201,14 @@ def test_pages_behind_a_window_may_be_released(path):
         ({"tree_mask": TREE_MASK[1:]}, ValueError, r"tree_mask must have shape \[15, n <= 64\]"),
         ({"tree_mask": TREE_MASK.astype(np.int32)}, TypeError, "tree_mask.dtype"),
         ({"tree_positions": natural_positions()}, ValueError, "needs a tree_mask"),
+        ({"key_ranges": RANGES[1:]}, ValueError, r"key_ranges must have shape \[15, 2\]"),
+        ({"key_ranges": RANGES.astype(np.float32)}, TypeError, "key_ranges"),
+        ({"key_ranges": RANGES, "sliding_window": 2}, ValueError, "cannot be given with sliding_window"),
+        ({"key_ranges": RANGES, "mask": MASK}, ValueError, "cannot be given with mask"),
+        ({"mask": MASK[1:]}, ValueError, r"mask must have shape \[15, max_keys\]"),
+        ({"mask": MASK[:, :20]}, ValueError, "request 0 has 21 keys, but mask covers only 20"),
+        ({"mask": MASK.astype(np.float32)}, TypeError, "mask.dtype"),
+        ({"mask": MASK.astype(np.uint8)}, ValueError, "8 keys in a byte"),
         ({"out_dtype": "int32"}, TypeError, "out_dtype must be one of"),
     ],
 )

@@ -2,6 +2,15 @@
 
 from jaxattn import torch_common as _torch_common  # noqa: F401  (first, because it names the extra if Torch is missing)
 from jaxattn.torch_backend import entry_points, probes, quant
-from jaxattn.torch_backend.calls import merge_states, paged_attention, write_kv
+from jaxattn.torch_backend.calls import merge_states, mla_attention, paged_attention, write_kv, write_latent
 
-__all__ = ["entry_points", "merge_states", "paged_attention", "probes", "quant", "write_kv"]
+__all__ = [
+    "entry_points",
+    "merge_states",
+    "mla_attention",
+    "paged_attention",
+    "probes",
+    "quant",
+    "write_kv",
+    "write_latent",
+]

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import torch
 
-from jaxattn.torch_backend import launch, reference, translate
+from jaxattn.torch_backend import launch, reference, translate, translate_latent
 from jaxattn.torch_backend.problem import TorchProblem
 from jaxattn.torch_common import arguments, dtypes, pages
 from jaxattn.torch_common.arguments import KV
-from jaxattn.torch_common.lending import Lender, call_in_block
+from jaxattn.torch_common.lending import Lender, call_in_block, call_on_latents
 
 type TorchBackendName = Literal["auto", "flashinfer", "reference"]
 
@@ -30,6 +30,7 @@ def paged_attention(
     *,
     layout: str = "NHD",
     kv_axis: int | None = 1,
+    v_head_dim: int | None = None,
     dtype: Any = None,
     k_scale: Any = 1.0,
     v_scale: Any = 1.0,
@@ -50,15 +51,55 @@ def paged_attention(
     if isinstance(kv, Lender):
         batch_keywords = {"query_start_loc": query_start_loc, "seq_lens": seq_lens, "block_table": block_table}
         attend = functools.partial(paged_attention, q, layer=layer, backend=backend, **batch_keywords, **options)
-        return call_in_block(attend, kv, layout, kv_axis, dtype, k_scale, v_scale)
-    storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer)
+        return call_in_block(attend, kv, layout, kv_axis, dtype, k_scale, v_scale, v_head_dim)
+    storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer, v_head_dim)
     problem = TorchProblem.parse(q, storage, (query_start_loc, seq_lens, block_table), **options)
-    if not _on_flashinfer(backend, q.device):
+    return _attend(problem, backend)
+
+
+def mla_attention(
+    q_latent: torch.Tensor,
+    q_rope: torch.Tensor,
+    cache: KV | Lender,
+    query_start_loc: Any,
+    seq_lens: Any,
+    block_table: Any,
+    *,
+    scale: Any,
+    latent_dim: int = 512,
+    dtype: Any = None,
+    cache_scale: Any = 1.0,
+    layer: int | torch.Tensor | None = None,
+    backend: TorchBackendName = "auto",
+    **options: Any,
+) -> Any:
+    """`jaxattn.bridge.mla_attention`, which describes the arguments, on either backend.
+
+    Examples:
+        >>> q_latent, q_rope, cache = torch.zeros(1, 4, 512), torch.zeros(1, 4, 64), torch.ones(4, 8, 576)
+        >>> float(mla_attention(q_latent, q_rope, cache, [0, 1], [2], [[2]], scale=192**-0.5)[0, 0, 0])
+        1.0
+    """
+    if isinstance(cache, Lender):
+        options |= {"query_start_loc": query_start_loc, "seq_lens": seq_lens, "block_table": block_table}
+        attend = functools.partial(
+            mla_attention, q_latent, q_rope, scale=scale, layer=layer, backend=backend, **options
+        )
+        return call_on_latents(attend, cache, latent_dim, dtype, cache_scale)
+    storage = arguments.latent_storage(cache, latent_dim, dtype, cache_scale, layer)
+    batch = query_start_loc, seq_lens, block_table
+    return _attend(TorchProblem.parse_latent(q_latent, q_rope, storage, batch, scale=scale, **options), backend)
+
+
+def _attend(problem: TorchProblem, backend: str) -> Any:
+    device = problem.q.device
+    if not _on_flashinfer(backend, device):
         out, lse = reference.attend(problem)
         return (out, lse) if problem.options.return_lse else out
-    attention = translate.FlashInferAttention(problem)
-    launch.require_gpu(q.device)
-    return attention.finish(launch.prepare(attention.call, q.device)() if attention.call else None)
+    kind = translate_latent.FlashInferLatentAttention if problem.pages.pool.latent else translate.FlashInferAttention
+    attention = kind(problem)
+    launch.require_gpu(device)
+    return attention.finish(launch.prepare(attention.call, device)() if attention.call else None)
 
 
 def write_kv[C: KV | Lender](
@@ -69,6 +110,7 @@ def write_kv[C: KV | Lender](
     *,
     layout: str = "NHD",
     kv_axis: int | None = 1,
+    v_head_dim: int | None = None,
     dtype: Any = None,
     k_scale: Any = 1.0,
     v_scale: Any = 1.0,
@@ -78,18 +120,46 @@ def write_kv[C: KV | Lender](
     """`jaxattn.bridge.write_kv`, on either backend. Returns `kv`."""
     if isinstance(kv, Lender):
         write = functools.partial(write_kv, k=k, v=v, slots=slots, layer=layer, backend=backend)
-        call_in_block(write, kv, layout, kv_axis, dtype, k_scale, v_scale)
+        call_in_block(write, kv, layout, kv_axis, dtype, k_scale, v_scale, v_head_dim)
         return kv
-    layer_pages = pages.TorchPages.of(arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer))
-    tokens, device = arguments.new_tokens(k, v, slots), layer_pages.k.device
+    storage = arguments.storage(kv, layout, kv_axis, dtype, k_scale, v_scale, layer, v_head_dim)
+    tokens = arguments.new_tokens(k, v, slots)
+    arguments.check_key_width("k", k, storage)
+    _write(pages.TorchPages.of(storage), tokens, backend)
+    return kv
+
+
+def write_latent[C: KV | Lender](
+    cache: C,
+    latent: torch.Tensor,
+    rope: torch.Tensor,
+    slots: Any,
+    *,
+    latent_dim: int = 512,
+    dtype: Any = None,
+    cache_scale: Any = 1.0,
+    layer: int | torch.Tensor | None = None,
+    backend: TorchBackendName = "auto",
+) -> C:
+    """`jaxattn.bridge.write_latent`, on either backend. Returns `cache`."""
+    if isinstance(cache, Lender):
+        write = functools.partial(write_latent, latent=latent, rope=rope, slots=slots, layer=layer, backend=backend)
+        call_on_latents(write, cache, latent_dim, dtype, cache_scale)
+        return cache
+    storage = arguments.latent_storage(cache, latent_dim, dtype, cache_scale, layer)
+    _write(pages.TorchPages.of(storage), arguments.new_latents(latent, rope, slots), backend)
+    return cache
+
+
+def _write(layer: pages.TorchPages, tokens: tuple[torch.Tensor, torch.Tensor, torch.Tensor], backend: str) -> None:
+    device = layer.k.device
     if not _on_flashinfer(backend, device):
-        layer_pages.write(*tokens)
-        return kv
-    call = translate.append(layer_pages, *tokens)
+        layer.write(*tokens)
+        return
+    call = translate_latent.append(layer, *tokens) if layer.pool.latent else translate.append(layer, *tokens)
     launch.require_gpu(device)
     if call:
         launch.prepare(call, device)()
-    return kv
 
 
 def merge_states(

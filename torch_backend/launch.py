@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
-from jaxattn.torch_backend import translate
+from jaxattn.torch_backend import translate, translate_latent
 from jaxattn.torch_backend.translate import Call
 
 _WORKSPACE_UNIT = 256 * 2**20  # bytes; few sizes mean few workspaces
+_UNSUPPORTED = ("BatchInvariantUnsupportedError", "_BackendPlanUnsupportedError")  # classes that older versions lack
 _WORKSPACE_NAMES = {
     translate.PREFILL: "float_workspace_buffer",
     translate.DECODE: "float_workspace_buffer",
+    translate_latent.MLA: "float_workspace_buffer",
     translate.TRTLLM_CONTEXT: "workspace_buffer",
     translate.TRTLLM_DECODE: "workspace_buffer",
 }
@@ -26,13 +28,20 @@ def require_gpu(device: torch.device) -> None:
         translate.refuse(f"it needs an NVIDIA GPU, and the tensors are on {device}")
 
 
+def check_gpu(call: Call, major: int) -> None:
+    """Refuse what FlashInfer has only for other compute capabilities than this one."""
+    if call.function is translate_latent.MLA and "ckv_scale" in (call.run or {}) and major != 9:
+        translate.refuse(f"its fp8 latents need compute capability 9, and this GPU has {major}")
+
+
 def workspace_bytes(call: Call, num_sms: int) -> int:
     """Enough for the partial results of a wrapper that splits the keys.
 
     It splits into at most two blocks for each SM. For each, FlashInfer 0.7.0 reserves a tile of float32 outputs and
-    LSEs for every query head of a group, although the tile's rows already include those heads.
+    LSEs for every query head of a group, although the tile's rows already include those heads. The latent wrapper
+    reserves two 16-bit tiles for each SM, which one unit holds.
     """
-    if call.plan is None or call.run is None:
+    if call.plan is None or call.run is None or call.function is translate_latent.MLA:
         return _WORKSPACE_UNIT
     tokens, heads, head_dim = call.run["q"].shape
     group = heads // call.plan["num_kv_heads"]
@@ -54,13 +63,18 @@ def with_workspace(call: Call, make: Callable[[str], torch.Tensor]) -> dict[str,
     return call.arguments | ({name: make(name)} if name else {})
 
 
+def with_results(keywords: dict[str, Any]) -> dict[str, Any]:
+    """With each `Call` among the values made."""
+    return {name: x.function(**x.arguments) if isinstance(x, Call) else x for name, x in keywords.items()}
+
+
 @contextlib.contextmanager
 def _running_on(device: torch.device) -> Iterator[None]:
     try:
         with torch.cuda.device(device):
             yield
     except ValueError as error:
-        if type(error).__name__ == "BatchInvariantUnsupportedError":  # a class that older versions lack
+        if type(error).__name__ in _UNSUPPORTED:
             translate.refuse(str(error))
         raise
 
@@ -76,12 +90,14 @@ def resolve(call: Call) -> Any:
 def prepare(call: Call, device: torch.device) -> Callable[..., Any]:
     """Plan, and return a function that only launches. Keywords given to it replace the call's, or add to them."""
     function, stream = resolve(call), torch.cuda.current_stream(device)
-    size = workspace_bytes(call, torch.cuda.get_device_properties(device).multi_processor_count)
+    gpu = torch.cuda.get_device_properties(device)
+    check_gpu(call, gpu.major)
+    size = workspace_bytes(call, gpu.multi_processor_count)
     arguments = with_workspace(call, functools.partial(_workspace, stream, size))
     with _running_on(device):
         if call.plan is not None and call.run is not None:
             wrapper = function(**arguments)
-            wrapper.plan(**call.plan)
+            wrapper.plan(**with_results(call.plan))
             stream.synchronize()  # the plan travels from pinned memory that is freed with the wrapper
             function, arguments = wrapper.run, call.run
 

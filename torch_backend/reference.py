@@ -16,6 +16,8 @@ def attend(problem: TorchProblem) -> tuple[torch.Tensor, torch.Tensor]:
             if start == end or not key_len:
                 continue
             k, v = (_gather(problem, pages, request) for pages in (problem.pages.k, problem.pages.v))
+            if problem.pages.rope is not None:
+                k = torch.cat([k, _gather(problem, problem.pages.rope, request)], dim=-1)
             block = max(1, _MOST_SCORES // (key_len * problem.q.shape[1]))
             for first in range(start, end, block):
                 rows = slice(first, min(first + block, end))
@@ -38,7 +40,10 @@ def _mask(problem: TorchProblem, request: int, tokens: range) -> tuple[torch.Ten
     count, key_len, device = end - start, int(problem.seq_lens[request]), problem.q.device
     context = key_len - count
     keys, rows = torch.arange(key_len, device=device), torch.arange(tokens.start, tokens.stop, device=device)
-    if problem.tree_mask is None or count > problem.tree_mask.shape[1]:
+    if problem.is_ranged:
+        distance = keys - (context + rows)[:, None]
+        visible = problem.visible(slice(start + tokens.start, start + tokens.stop), key_len)
+    elif problem.tree_mask is None or count > problem.tree_mask.shape[1]:
         distance = keys - (context + rows)[:, None]
         visible = torch.ones_like(distance, dtype=torch.bool) if problem.right is None else distance <= problem.right
     else:

@@ -10,6 +10,7 @@ import torch
 
 from jaxattn.core import options, rules
 from jaxattn.core.options import OPTIONS, Given, Option
+from jaxattn.core.pool import LATENT
 from jaxattn.torch_common import dtypes
 
 type KV = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
@@ -72,51 +73,128 @@ def _from_host(name: str, value: Any) -> torch.Tensor:
 class Storage(NamedTuple):
     """A cache as the caller gave it. Inductor may copy a tensor to view it as another dtype, so uint8 stays uint8."""
 
-    first: torch.Tensor  # the fused tensor, or K
-    second: torch.Tensor | None  # V
+    first: torch.Tensor  # the fused tensor, or the first of a pair
+    second: torch.Tensor | None
     dtype: torch.dtype  # the number format
     layout: str
     kv_axis: int | None
     k_scale: torch.Tensor
     v_scale: torch.Tensor
     layer: torch.Tensor | None
+    first_width: int | None = None  # of a key or a latent, where the halves lie side by side
 
 
-def storage(kv: Any, layout: str, kv_axis: int | None, dtype: Any, k_scale: Any, v_scale: Any, layer: Any) -> Storage:
-    is_pair = isinstance(kv, tuple | list)
-    parts = list(kv) if is_pair else [kv]
-    if (is_pair and len(parts) != 2) or not all([isinstance(part, torch.Tensor) for part in parts]):
-        found = ", ".join([type(part).__name__ for part in parts])
-        raise TypeError(f"kv must be a Torch tensor or a (k, v) pair of them, got {found}")
+def storage(
+    kv: Any,
+    layout: str,
+    kv_axis: int | None,
+    dtype: Any,
+    k_scale: Any,
+    v_scale: Any,
+    layer: Any,
+    v_head_dim: int | None = None,
+) -> Storage:
+    first, second = _tensor_or_pair("kv", kv, ("k", "v"))
     rules.check_layout(layout, kv_axis)
-    kv_axis = rules.kv_axis_of("kv", kv_axis, is_pair=is_pair)
-    k, v = parts[0], parts[-1]
-    if k.shape[:-1] != v.shape[:-1] or k.dtype != v.dtype or k.device != v.device:
-        found = " and ".join([f"{part.dtype}{tuple(part.shape)} on {part.device}" for part in parts])
-        raise ValueError(f"the cache's k and v must be alike but for their last axis, got {found}")
-    if k.dtype == torch.uint8:
-        if dtype is None:
-            raise ValueError("kv is uint8, so dtype must name its format: float8_e4m3fn or float8_e5m2")
-        stored = dtypes.torch_dtype("dtype of a uint8 kv", dtype, dtypes.FP8)
-    else:
-        stored = dtypes.torch_dtype("kv.dtype", k.dtype, dtypes.FLOATS + dtypes.FP8)
-        if dtype is not None and dtypes.torch_dtype("dtype", dtype, dtypes.FLOATS + dtypes.FP8) != k.dtype:
-            raise ValueError(f"dtype is {dtype}, but kv is {k.dtype}, and a cache is never converted")
-    if isinstance(layer, torch.Tensor):
-        if layer.ndim or layer.dtype not in dtypes.INTEGERS:
-            raise TypeError(f"layer must be an int or an integer scalar, got {layer.dtype}{tuple(layer.shape)}")
-    elif layer is not None:
-        layer = torch.full((), rules.count("layer", layer, minimum=0), dtype=torch.int64, device="cpu")
+    kv_axis = rules.kv_axis_of("kv", kv_axis, is_pair=second is not None)
+    columns, key_width = (first if second is None else second).shape[-1], None
+    if v_head_dim is not None:
+        v_head_dim = rules.count("v_head_dim", v_head_dim, minimum=1)
+    if kv_axis == -1:
+        if v_head_dim is not None and v_head_dim >= columns:
+            raise ValueError(f"v_head_dim is {v_head_dim}, but kv's {columns} columns must hold a key as well")
+        key_width = columns // 2 if v_head_dim is None else columns - v_head_dim
+    elif v_head_dim is not None and v_head_dim != columns:
+        raise ValueError(f"v_head_dim is {v_head_dim}, but kv's values have {columns} columns")
     return Storage(
-        first=k,
-        second=v if is_pair else None,
-        dtype=stored,
+        first=first,
+        second=second,
+        dtype=_number_format("kv", first.dtype, dtype),
         layout=layout,
         kv_axis=kv_axis,
         k_scale=floats("k_scale", k_scale),
         v_scale=floats("v_scale", v_scale),
-        layer=layer,
+        layer=_layer(layer),
+        first_width=key_width,
     )
+
+
+def latent_storage(cache: Any, latent_dim: int, dtype: Any, cache_scale: Any, layer: Any) -> Storage:
+    first, second = _tensor_or_pair("cache", cache, ("latent", "rope"))
+    latent_dim, columns = rules.count("latent_dim", latent_dim, minimum=1), first.shape[-1]
+    if second is None and columns <= latent_dim:
+        raise ValueError(
+            f"cache's last axis must hold latent_dim={latent_dim} and the rope part, got shape {tuple(first.shape)}"
+        )
+    if second is not None and latent_dim not in (512, columns):
+        raise ValueError(f"latent_dim is {latent_dim}, but cache's latents have {columns} columns")
+    number_format, scale = _number_format("cache", first.dtype, dtype), floats("cache_scale", cache_scale)
+    return of_latents(first, second, number_format, latent_dim, scale, _layer(layer))
+
+
+def of_latents(
+    first: torch.Tensor,
+    second: torch.Tensor | None,
+    dtype: torch.dtype,
+    latent_dim: int,
+    cache_scale: torch.Tensor,
+    layer: torch.Tensor | None,
+) -> Storage:
+    """From arguments that are checked already."""
+    kv_axis = -1 if second is None else None
+    return Storage(first, second, dtype, LATENT, kv_axis, cache_scale, cache_scale, layer, latent_dim)
+
+
+def _tensor_or_pair(name: str, value: Any, halves: tuple[str, str]) -> tuple[torch.Tensor, torch.Tensor | None]:
+    is_pair = isinstance(value, tuple | list)
+    parts = list(value) if is_pair else [value]
+    if (is_pair and len(parts) != 2) or not all([isinstance(part, torch.Tensor) for part in parts]):
+        found = ", ".join([type(part).__name__ for part in parts])
+        raise TypeError(f"{name} must be a Torch tensor or a ({', '.join(halves)}) pair of them, got {found}")
+    first, last = parts[0], parts[-1]
+    if first.shape[:-1] != last.shape[:-1] or first.dtype != last.dtype or first.device != last.device:
+        found = " and ".join([f"{part.dtype}{tuple(part.shape)} on {part.device}" for part in parts])
+        raise ValueError(f"the cache's {' and '.join(halves)} must be alike but for their last axis, got {found}")
+    if not first.ndim or not last.ndim:
+        raise ValueError(f"{name} must have shape [num_pages, ...], got a scalar")
+    return first, last if is_pair else None
+
+
+def _number_format(name: str, stored: torch.dtype, dtype: Any) -> torch.dtype:
+    if stored == torch.uint8:
+        if dtype is None:
+            raise ValueError(f"{name} is uint8, so dtype must name its format: float8_e4m3fn or float8_e5m2")
+        return dtypes.torch_dtype(f"dtype of a uint8 {name}", dtype, dtypes.FP8)
+    dtypes.torch_dtype(f"{name}.dtype", stored, dtypes.FLOATS + dtypes.FP8)
+    if dtype is not None and dtypes.torch_dtype("dtype", dtype, dtypes.FLOATS + dtypes.FP8) != stored:
+        raise ValueError(f"dtype is {dtype}, but {name} is {stored}, and a cache is never converted")
+    return stored
+
+
+def _layer(layer: Any) -> torch.Tensor | None:
+    if layer is None:
+        return None
+    if not isinstance(layer, torch.Tensor):
+        return torch.full((), rules.count("layer", layer, minimum=0), dtype=torch.int64, device="cpu")
+    if layer.ndim or layer.dtype not in dtypes.INTEGERS:
+        raise TypeError(f"layer must be an int or an integer scalar, got {layer.dtype}{tuple(layer.shape)}")
+    return layer
+
+
+def check_key_width(name: str, x: torch.Tensor, cache: Storage) -> None:
+    """Where keys and values lie side by side, a query or a new key must be as wide as the cache's keys."""
+    if cache.first_width is not None and x.shape[-1] != cache.first_width:
+        raise ValueError(
+            f"{name} must have the keys' head_dim of {cache.first_width}, got shape {tuple(x.shape)}; with kv_axis=-1 "
+            f"the keys have those of kv's {cache.first.shape[-1]} columns that v_head_dim leaves, by default half"
+        )
+
+
+def latent_queries(q_latent: Any, q_rope: Any, scale: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    if scale is None:
+        raise TypeError("scale is required, because the absorbed sizes do not tell it; DeepSeek's is 192 ** -0.5")
+    q = tensor("q_latent", q_latent, "T, Hq, latent_dim", dtypes.QUERIES)
+    return q, tensor("q_rope", q_rope, "T, Hq, rope_dim", (q.dtype,))
 
 
 def read_options(q: torch.Tensor, given: Given, table: Collection[Option] = OPTIONS) -> dict[str, Any]:
@@ -137,6 +215,12 @@ def _convert(option: Option, value: Any) -> Any:
 def new_tokens(k: Any, v: Any, slots: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     k, v = tensor("k", k, "T, Hkv, D", dtypes.FLOATS), tensor("v", v, "T, Hkv, D", dtypes.FLOATS)
     return k.detach(), v.detach(), indices("slots", slots, "T")
+
+
+def new_latents(latent: Any, rope: Any, slots: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    latent = tensor("latent", latent, "T, latent_dim", dtypes.FLOATS)
+    rope = tensor("rope", rope, "T, rope_dim", dtypes.FLOATS)
+    return latent.detach(), rope.detach(), indices("slots", slots, "T")
 
 
 def batch(query_start_loc: Any, seq_lens: Any, block_table: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -1,25 +1,50 @@
 """A cache in Torch tensors: its geometry, and writing to it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Self
 
 import torch
 
 from jaxattn.core import checks, rules
 from jaxattn.core.metadata import check_in_cache
-from jaxattn.core.pool import Pool
+from jaxattn.core.pool import LATENT, Pool
 from jaxattn.torch_common import dtypes, values
 from jaxattn.torch_common.arguments import Storage
 
 
+def tensors_of(storage: Storage) -> list[torch.Tensor]:
+    """The one tensor or the pair. A latent cache loses the axis that vLLM gives its one head."""
+    tensors = [x for x in (storage.first, storage.second) if x is not None]
+    if storage.layout != LATENT:
+        return tensors
+    shape = tuple(storage.first.shape)
+    has_head = len(shape) in (4, 5) and shape[-3] == 1
+    if not has_head and len(shape) not in (3, 4):
+        raise ValueError(
+            "cache must have shape [page, token, dim] or [page, 1, token, dim], after an optional layer axis; "
+            f"got {shape}"
+        )
+    if has_head and len(shape) == 4 and storage.layer is not None:
+        raise ValueError(
+            f"layer must be None, because a cache of shape {shape} is one layer, [page, 1, token, dim]; "
+            "if it is a stack of layers with one page each, pass cache.unsqueeze(2)"
+        )
+    return [x.squeeze(-3) for x in tensors] if has_head else tensors
+
+
 def pool_of(storage: Storage) -> Pool:
-    dtype = dtypes.numpy_dtype(storage.dtype)
-    data = storage.first if storage.second is None else (storage.first, storage.second)
-    return Pool.of(data, dtype, storage.layout, storage.kv_axis)
+    tensors, dtype = tensors_of(storage), dtypes.numpy_dtype(storage.dtype)
+    data = tensors[0] if storage.second is None else tuple(tensors)
+    return Pool.of(data, dtype, storage.layout, storage.kv_axis, storage.first_width, name="kv")
 
 
 def scales_of(storage: Storage, pool: Pool) -> tuple[torch.Tensor, torch.Tensor]:
+    """One for each of the pool's halves."""
     shapes = [()] if pool.num_layers is None else [(), (pool.num_layers,)]
+    if pool.latent:
+        scale = values.floats("cache_scale", storage.k_scale, shapes, positive=True)
+        return scale, scale
     return (
         values.floats("k_scale", storage.k_scale, shapes, positive=True),
         values.floats("v_scale", storage.v_scale, shapes, positive=True),
@@ -41,10 +66,12 @@ def check_device(device: torch.device, **tensors: torch.Tensor) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class TorchPages:
-    """One layer of a cache. `k` and `v` are `[pages, tokens, Hkv, D]` views of it, whatever its layout."""
+    """One layer of a cache. Its `halves` are `[pages, tokens, Hkv, width]` views of it, whatever its layout.
 
-    k: torch.Tensor
-    v: torch.Tensor
+    As in `Pool`, writes know only the halves, and attention reads them as `k`, `v` and `rope`.
+    """
+
+    halves: tuple[torch.Tensor, torch.Tensor]
     k_scale: torch.Tensor
     v_scale: torch.Tensor
     pool: Pool
@@ -53,43 +80,60 @@ class TorchPages:
     def of(cls, storage: Storage) -> Self:
         pool = pool_of(storage)
         check_layer(storage.layer, pool)
-        first, second = storage.first, storage.second
-        k, v = first.unbind(pool.axes.index("kv")) if second is None else (first, second)
-        k, v = k.view(storage.dtype), v.view(storage.dtype)
+        halves: Sequence[torch.Tensor] = [x.view(storage.dtype) for x in tensors_of(storage)]
+        if pool.kv_axis == -1:
+            halves = halves[0].split(list(pool.widths), dim=-1)
+        elif pool.kv_axis is not None:
+            halves = halves[0].unbind(pool.axes.index("kv"))
+        axes = [axis for axis in pool.axes if axis != "kv"]
+        order = [axes.index(axis) for axis in ("layer", "page", "token", "head", "dim") if axis in axes]
+        first, second = (x.permute(order).unsqueeze(-2) if pool.latent else x.permute(order) for x in halves)
         k_scale, v_scale = scales_of(storage, pool)
         if storage.layer is not None:
             layer = int(storage.layer)
-            k, v, k_scale, v_scale = (x[layer] if x.ndim else x for x in (k, v, k_scale, v_scale))
-        if pool.layout == "HND":
-            k, v = k.transpose(1, 2), v.transpose(1, 2)
-        return cls(k, v, k_scale, v_scale, pool)
+            first, second, k_scale, v_scale = (x[layer] if x.ndim else x for x in (first, second, k_scale, v_scale))
+        return cls((first, second), k_scale, v_scale, pool)
 
-    def stored(self, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Check a write, and return its `k` and `v` in the cache's format, and its slots."""
+    @property
+    def k(self) -> torch.Tensor:
+        return self.halves[0]
+
+    @property
+    def v(self) -> torch.Tensor:
+        return self.halves[0 if self.pool.latent else 1]
+
+    @property
+    def rope(self) -> torch.Tensor | None:
+        return self.halves[1] if self.pool.latent else None
+
+    def stored(self, first: torch.Tensor, second: torch.Tensor, slots: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Check a write, and return its halves, as `[T, Hkv, width]` in the cache's format, and its slots."""
         pool, device = self.pool, self.k.device
-        check_device(device, k=k, v=v)
-        for name, x, width in zip("kv", (k, v), pool.widths, strict=True):
-            wanted = (len(slots), pool.num_kv_heads, width)
+        cache, names = ("cache", ("latent", "rope")) if pool.latent else ("kv", ("k", "v"))
+        for name, x, width in zip(names, (first, second), pool.widths, strict=True):
+            check_device(device, **{name: x})
+            axes = f"{name}_dim" if pool.latent else "Hkv, D"
+            wanted = (len(slots), width) if pool.latent else (len(slots), pool.num_kv_heads, width)
             if x.shape != wanted:
-                raise ValueError(f"{name} must have shape [len(slots), Hkv, D] = {wanted}, got {tuple(x.shape)}")
-        if any(
-            size > 1 and not stride for x in (self.k, self.v) for size, stride in zip(x.shape, x.stride(), strict=True)
-        ):
-            raise ValueError("kv is an expanded tensor, whose slots share memory; allocate it in full")
-        if self.k.numel() and self.k.data_ptr() == self.v.data_ptr():
-            raise ValueError("the cache's k and v are the same memory, so one would overwrite the other")
+                raise ValueError(f"{name} must have shape [len(slots), {axes}] = {wanted}, got {tuple(x.shape)}")
+        if any(size > 1 and not stride for x in self.halves for size, stride in zip(x.shape, x.stride(), strict=True)):
+            raise ValueError(f"{cache} is an expanded tensor, whose slots share memory; allocate it in full")
+        if self.k.numel() and self.halves[0].data_ptr() == self.halves[1].data_ptr():
+            raise ValueError(f"the cache's {' and '.join(names)} are the same memory, so one would overwrite the other")
         slots = values.int32("slots", slots)
         if checks.checking():
             check_in_cache("slots", slots.cpu().numpy(), size=pool.num_slots, padded=True)
+        if pool.latent:
+            first, second = first[:, None], second[:, None]
         return (
-            _encode(k, self.k_scale, self.k.dtype),
-            _encode(v, self.v_scale, self.k.dtype),
+            _encode(first, self.k_scale, self.k.dtype),
+            _encode(second, self.v_scale, self.k.dtype),
             values.beside(slots, device),
         )
 
-    def write(self, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
+    def write(self, first: torch.Tensor, second: torch.Tensor, slots: torch.Tensor) -> None:
         """A slot outside the pool writes nothing."""
-        k, v, slots = self.stored(k, v, slots)
+        first, second, slots = self.stored(first, second, slots)
         if not len(slots) or not self.pool.num_slots:
             return
         # Dropping rows would make a shape depend on the data, and the host wait for a GPU. So a row that must not
@@ -99,7 +143,7 @@ class TorchPages:
         any_real = real.any()
         slots = slots[rows].long() * any_real
         page, token = slots // self.pool.page_size, slots % self.pool.page_size
-        for pages, new in (self.k, k), (self.v, v):
+        for pages, new in zip(self.halves, (first, second), strict=True):
             pages, new = as_bits(pages), as_bits(new)
             pages[page, token] = torch.where(any_real, new[rows], pages[0, 0])
 

@@ -17,6 +17,7 @@ QUERY_DTYPES = (*FLOAT_DTYPES, fp8.E4M3)
 CACHE_DTYPES = FLOAT_DTYPES + fp8.FORMATS
 DTYPE_NAMES = {"auto": None} | {name: jnp.dtype(full) for name, full in rules.FP8_NAMES.items()}
 LATENT = "latent"  # the layout of a `LatentCache`, which has no axis for heads
+LATENT_BY_PAGE = "latent by page"  # the same with its layers inside each page, as vLLM may store it
 
 _VLLM_AXES = {"L": "layer", "B": "page", "H": "head", "N": "token", "C": "dim"}
 _PAGE_AXES = {"NHD": ("token", "head", "dim"), "HND": ("head", "token", "dim"), LATENT: ("token", "dim")}
@@ -25,6 +26,8 @@ _PAGE_AXES = {"NHD": ("token", "head", "dim"), "HND": ("head", "token", "dim"), 
 def axis_names(layout: str, kv_axis: int | None, stacked: bool) -> tuple[str, ...]:
     if layout in rules.VLLM_LAYOUTS:
         return tuple(_VLLM_AXES[letter] for letter in layout)
+    if layout == LATENT_BY_PAGE:
+        return "page", "layer", "token", "dim"
     outer = {0: ("kv", "page"), 1: ("page", "kv"), -1: ("page",), None: ("page",)}[kv_axis]
     axes = (*outer, *_PAGE_AXES[layout])
     return ("layer", *axes) if stacked else axes
@@ -86,7 +89,16 @@ class Pool:
             raise ValueError(f"num_pages * page_size must be below 2**31, got {self.num_pages} * {self.page_size}")
 
     @classmethod
-    def of(cls, data: Any, dtype: np.dtype, layout: str, kv_axis: int | None, first_width: int | None = None) -> Self:
+    def of(
+        cls,
+        data: Any,
+        dtype: np.dtype,
+        layout: str,
+        kv_axis: int | None,
+        first_width: int | None = None,
+        *,
+        name: str = "data",
+    ) -> Self:
         """From the shapes of an array or a pair. With `kv_axis=-1`, the halves are equal unless `first_width` says."""
         shape, last = (tuple(x.shape) for x in (data if isinstance(data, tuple) else (data, data)))
         plain = axis_names(layout, kv_axis, stacked=False)
@@ -96,7 +108,7 @@ class Pool:
             wanted = ", ".join(plain).replace("kv", "2")
             optional = "" if "layer" in plain else ", after an optional layer axis"
             because = "" if layout == LATENT else f", for layout={layout!r} and kv_axis={kv_axis}"
-            raise ValueError(f"data must have shape [{wanted}]{optional}{because}; got {shape}")
+            raise ValueError(f"{name} must have shape [{wanted}]{optional}{because}; got {shape}")
         widths = shape[-1], last[-1]
         if kv_axis == -1:
             first = shape[-1] // 2 if first_width is None else first_width
@@ -110,7 +122,7 @@ class Pool:
 
     @property
     def latent(self) -> bool:
-        return self.layout == LATENT
+        return self.layout in (LATENT, LATENT_BY_PAGE)
 
     @property
     def head_dim(self) -> int:

@@ -18,7 +18,7 @@ from jaxattn.torch_backend.problem import TorchProblem
 from jaxattn.torch_common import arguments
 from tests import peers
 from tests.cases import BF16, E4M3, E5M2, F16, F32, TOLERANCE, Case, assert_close, bits
-from tests.torch_cases import DEVICES, array, batch_of, keywords_of, kv_of, parts, tensor, verify
+from tests.torch_cases import DEVICES, array, batch_of, keywords_of, kv_of, parts, tensor, tokens_of, verify
 
 MIXED, DECODE = [(5, 21), (1, 40), (2, 0), (4, 3), (17, 17)], [(1, 33), (1, 16), (1, 0), (1, 7)]
 SINKS, SLOPES = [-1.0, 0.5, 2.0, 4.0], [2.0**-2, 2.0**-4, 2.0**-6, 2.0**-8]
@@ -63,14 +63,6 @@ ROWS = {
 def fill_and_attend(case, options, cache, k, v, slots, q, batch):
     cache = cache.write(k, v, slots, layer=case.layer)
     return cache, ja.paged_attention(q, cache, batch, layer=case.layer, return_lse=True, **options)
-
-
-def tokens_of(case):
-    """Every key and value as a model would give it, and its slot."""
-    k, v = (np.concatenate([request[i] for request in case.requests]).astype(np.float32) for i in (1, 2))
-    places = [np.divmod(np.arange(keys), case.page) for _, keys in case.lengths]
-    slots = [row[column] * case.page + token for row, (column, token) in zip(case.table, places, strict=True)]
-    return k * np.float32(case.k_scale), v * np.float32(case.v_scale), np.concatenate(slots).astype(np.int32)
 
 
 @pytest.mark.long
