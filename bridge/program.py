@@ -15,21 +15,21 @@ from jax.extend.core import set_current_trace, take_current_trace
 from jaxattn.bridge import private
 from jaxattn.bridge.interrupts import SignalHold
 from jaxattn.cache import LatentCache
-from jaxattn.cache.paged import PagedCache
+from jaxattn.cache.paged import PooledCache
 
 _HLO_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "uint8": "u8"}
 _MAX_PROGRAMS = 64
 
 
 def is_cache(node: Any) -> bool:
-    return isinstance(node, PagedCache)
+    return isinstance(node, PooledCache)
 
 
 def split(caches: Any) -> tuple[list[Any], Any]:
     """The pools of a pytree of caches, and the same tree with `None` in their place."""
     pools = jax.tree.leaves([cache.data for cache in jax.tree.leaves(caches, is_leaf=is_cache)])
 
-    def empty(cache: PagedCache) -> PagedCache:
+    def empty(cache: PooledCache) -> PooledCache:
         return _with_data(cache, (None, None) if isinstance(cache.data, tuple) else None)
 
     return pools, jax.tree.map(empty, caches, is_leaf=is_cache)
@@ -38,14 +38,14 @@ def split(caches: Any) -> tuple[list[Any], Any]:
 def join(pools: Sequence[Any], rest: Any) -> Any:
     remaining = iter(pools)
 
-    def fill(cache: PagedCache) -> PagedCache:
+    def fill(cache: PooledCache) -> PooledCache:
         is_pair = isinstance(cache.data, tuple)
         return _with_data(cache, (next(remaining), next(remaining)) if is_pair else next(remaining))
 
     return jax.tree.map(fill, rest, is_leaf=is_cache)
 
 
-def _with_data(cache: PagedCache, data: Any) -> PagedCache:
+def _with_data(cache: PooledCache, data: Any) -> PooledCache:
     return dataclasses.replace(cache, data=data)
 
 
@@ -146,7 +146,7 @@ def _is_hashable(value: Any) -> bool:
 
 def _call_checked(fn: Callable[..., Any], caches: Any, args: tuple[Any, ...]) -> tuple[Any, Any]:
     """`fn(caches, *args)`, which must return caches like those it was given, and lose no write to them."""
-    written: list[PagedCache] = []
+    written: list[PooledCache] = []
     caches = jax.tree.map(lambda cache: dataclasses.replace(cache, _on_write=written.append), caches, is_leaf=is_cache)
     given, expected = jax.tree.leaves(caches, is_leaf=is_cache), _describe(caches)
     result = fn(caches, *args)

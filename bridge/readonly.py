@@ -9,13 +9,13 @@ from jax.typing import ArrayLike
 
 from jaxattn.backends.problem import Pages
 from jaxattn.cache import KVCache, LatentCache
-from jaxattn.cache.paged import PagedCache
+from jaxattn.cache.paged import PooledCache
 from jaxattn.core import checks, rules
 from jaxattn.core.pool import LATENT, Pool
 from jaxattn.core.serialisation import exportable
 
 
-class ReadOnly(PagedCache):
+class ReadOnly(PooledCache):
     """It refuses writes, because JAX would write to a copy that Torch never sees."""
 
     @classmethod

@@ -11,13 +11,13 @@ from jaxattn.bridge import allocation, dlpack, program, streams
 from jaxattn.bridge.readonly import ReadOnly
 from jaxattn.bridge.views import jax_scales
 from jaxattn.cache import KVCache, LatentCache
-from jaxattn.cache.paged import PagedCache
+from jaxattn.cache.paged import PooledCache
 from jaxattn.core import checks
 from jaxattn.torch_common import pages
 from jaxattn.torch_common.arguments import Storage
 
 
-def check_caches(tree: Any) -> list[PagedCache]:
+def check_caches(tree: Any) -> list[PooledCache]:
     """The caches of a pytree, once it is known that JAX can donate their arrays and Torch can view them."""
     caches = jax.tree.leaves(tree, is_leaf=program.is_cache)
     if not caches or not all(map(program.is_cache, caches)):
@@ -42,13 +42,13 @@ def check_caches(tree: Any) -> list[PagedCache]:
     return caches
 
 
-def give_back(caches: Sequence[PagedCache], pools: Sequence[jax.Array]) -> None:
+def give_back(caches: Sequence[PooledCache], pools: Sequence[jax.Array]) -> None:
     """Put `pools` into the caller's caches, whose arrays were consumed. Only a change in place can do that."""
     for given, survivor in zip(caches, program.join(pools, program.split(list(caches))[1]), strict=True):
         object.__setattr__(given, "data", survivor.data)
 
 
-def zeros_like(storage: Storage) -> PagedCache:
+def zeros_like(storage: Storage) -> PooledCache:
     """An empty JAX cache into which a Torch one can be copied."""
     pool, device = pages.pool_of(storage), dlpack.jax_device(storage.first.device)
     scales = jax_scales(storage, pool)

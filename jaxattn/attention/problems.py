@@ -13,7 +13,7 @@ from jaxattn.attention.ranges import mask_of_bits, mask_of_ranges
 from jaxattn.attention.tree import with_tree
 from jaxattn.backends.problem import Pages, Problem
 from jaxattn.cache import Batch, KVCache, LatentCache
-from jaxattn.cache.paged import PagedCache
+from jaxattn.cache.paged import PooledCache
 from jaxattn.core import checks, options, placement, rules
 from jaxattn.core.checks import Floats, Indices
 from jaxattn.core.lengths import Lengths
@@ -51,7 +51,7 @@ def latent_problem(
     return dataclasses.replace(_problem_on_pages(q, cache._layer(layer), batch, 1, given), q_rope=rope)
 
 
-def check_indices(problem: Problem, cache: PagedCache, batch: Batch) -> None:
+def check_indices(problem: Problem, cache: PooledCache, batch: Batch) -> None:
     """As far as `JAXATTN_CHECK` asks for it, or it is free."""
     if checks.checking():
         batch._check(cache, problem.lengths.num_tokens, problem.mask.left, problem.mask.ranges)

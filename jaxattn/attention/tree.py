@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.cache.batch import Batch
-from jaxattn.cache.paged import PagedCache, check_is_cache
+from jaxattn.cache.paged import PooledCache, check_is_cache
 from jaxattn.core import checks, placement, rules
 from jaxattn.core.checks import Indices
 from jaxattn.core.hoist import hoisted
@@ -57,7 +57,7 @@ def _table(left: int | None, lengths: Lengths, mask: jax.Array, positions: jax.A
     return jnp.column_stack(rows)
 
 
-def keep_path[Cache: PagedCache](cache: Cache, batch: Batch, path: Indices) -> Cache:
+def keep_path[Cache: PooledCache](cache: Cache, batch: Batch, path: Indices) -> Cache:
     """After a tree has been verified, move the accepted tokens' keys and values up to the context, in every layer.
 
     A request's length afterwards is its earlier tokens plus the accepted ones.

@@ -17,7 +17,7 @@ from jaxattn.core.metadata import check_batch
 from jaxattn.core.serialisation import exportable
 
 if TYPE_CHECKING:
-    from jaxattn.cache.paged import PagedCache
+    from jaxattn.cache.paged import PooledCache
 
 _FIELDS = ("query_start_loc", "seq_lens", "block_table")
 
@@ -229,7 +229,7 @@ class Batch:
         return Lengths(self.query_start_loc, self.seq_lens, None, num_tokens, min(max_keys, rules.INT32_MAX))
 
     def validate(
-        self, cache: "PagedCache", *, num_tokens: int | None = None, sliding_window: int | None = None
+        self, cache: "PooledCache", *, num_tokens: int | None = None, sliding_window: int | None = None
     ) -> None:
         """Raise a `ValueError` that names the first request whose rows or pages do not exist.
 
@@ -246,13 +246,13 @@ class Batch:
         self._check(cache, num_tokens, left)
         self._check_shards(cache, num_tokens)
 
-    def _check_shards(self, cache: "PagedCache", num_tokens: int | None) -> None:
+    def _check_shards(self, cache: "PooledCache", num_tokens: int | None) -> None:
         if cache.sharding and cache.sharding.pages:
             check = functools.partial(cache.sharding.check_batch, cache._pool, num_tokens)
             checks.on_host(check, self.query_start_loc, self.seq_lens, self.block_table)
 
     def _check(
-        self, cache: "PagedCache", num_tokens: int | None, left: int | None, key_ranges: jax.Array | None = None
+        self, cache: "PooledCache", num_tokens: int | None, left: int | None, key_ranges: jax.Array | None = None
     ) -> None:
         sizes: dict[str, Any] = {"num_pages": cache.num_pages, "page_size": cache.page_size, "num_tokens": num_tokens}
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn.backends.registry import BackendName
 from jaxattn.cache import storage, transfer
-from jaxattn.cache.paged import PagedCache
+from jaxattn.cache.paged import PooledCache
 from jaxattn.core import checks, rules
 from jaxattn.core.checks import Floats, Indices
 from jaxattn.core.pool import CACHE_DTYPES, FLOAT_DTYPES, Pool, PoolData, first_array
@@ -23,7 +23,7 @@ from jaxattn.core.sharding import CacheSharding
 @exportable
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
-class KVCache(PagedCache):
+class KVCache(PooledCache):
     """A pool of pages, each holding the keys and values of `page_size` tokens. Make one with `zeros` or `wrap`.
 
     Methods return a new cache. Inside a `jax.jit` that donates the old one, they update it in place.

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn.backends.registry import BackendName
 from jaxattn.cache import storage, transfer
-from jaxattn.cache.paged import PagedCache
+from jaxattn.cache.paged import PooledCache
 from jaxattn.core import checks
 from jaxattn.core.checks import Floats, Indices
 from jaxattn.core.pool import CACHE_DTYPES, FLOAT_DTYPES, LATENT, Pool, PoolData, first_array
@@ -22,7 +22,7 @@ from jaxattn.core.sharding import CacheSharding
 @exportable
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
-class LatentCache(PagedCache):
+class LatentCache(PooledCache):
     """A pool of pages for `mla_attention`. Make one with `zeros` or `wrap`.
 
     A token has one latent and one rotary key, which all heads share. Methods return a new cache. Inside a `jax.jit`

@@ -20,7 +20,7 @@ from jaxattn.core.pool import Pool, PoolData, first_array
 from jaxattn.core.sharding import CacheSharding
 
 
-class PagedCache(abc.ABC):
+class PooledCache(abc.ABC):
     """A subclass is a frozen dataclass, whose fields are `_LEAVES` and then `_STATIC`."""
 
     _LEAVES: ClassVar[tuple[str, ...]]  # "data", and then the scales
@@ -113,11 +113,11 @@ class PagedCache(abc.ABC):
 
 
 def check_is_cache(name: str, value: Any) -> None:
-    if not isinstance(value, PagedCache):
+    if not isinstance(value, PooledCache):
         raise TypeError(f"{name} must be a KVCache or a LatentCache, got {type(value).__name__}")
 
 
-def swap_pages[Cache: PagedCache](src: Cache, dst: Cache, src_to_dst: Indices, *, donate: bool = False) -> Cache:
+def swap_pages[Cache: PooledCache](src: Cache, dst: Cache, src_to_dst: Indices, *, donate: bool = False) -> Cache:
     """Return `dst` with some pages of `src` in it, in every layer.
 
     The caches may differ in size and layout. Outside `jax.jit` they may be on different devices, such as a GPU and the
@@ -138,7 +138,7 @@ def swap_pages[Cache: PagedCache](src: Cache, dst: Cache, src_to_dst: Indices, *
         1.0
     """
     check_is_cache("src", src)
-    if not isinstance(dst, PagedCache) or dst._pool.latent != src._pool.latent:
+    if not isinstance(dst, PooledCache) or dst._pool.latent != src._pool.latent:
         raise TypeError(f"dst must be a {'LatentCache' if src._pool.latent else 'KVCache'}, got {type(dst).__name__}")
     for field in "dtype", "page_size", *src._SIZES, "num_layers":
         if getattr(src, field) != getattr(dst, field):
@@ -170,6 +170,6 @@ def swap_pages[Cache: PagedCache](src: Cache, dst: Cache, src_to_dst: Indices, *
         return dataclasses.replace(dst, data=put(dst._place, dst.data, *transfer.beside(dst.data, taken)))
 
 
-def _should_check(given: Indices, *caches: PagedCache) -> bool:
+def _should_check(given: Indices, *caches: PooledCache) -> bool:
     """Indices that are on the host anyway, in a call outside `jax.jit`, cost nothing to check."""
     return checks.checking() or not (isinstance(given, jax.Array) or checks.is_traced(given, caches))

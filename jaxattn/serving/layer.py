@@ -20,7 +20,7 @@ from jaxattn.core.pytrees import static_field
 from jaxattn.core.rules import Window
 from jaxattn.core.serialisation import exportable
 from jaxattn.serving import uncached
-from jaxattn.serving.operands import Operands
+from jaxattn.serving.operands import LayerArrays
 from jaxattn.serving.step import Step
 
 Kind = Literal["decoder", "encoder", "encoder_only", "cross"]
@@ -131,7 +131,7 @@ class Attention:
         checks.instance("step", step, Step, see="Step.from_batch")
         batch, writer, slots = self._locate(step)
         query_rows = len(slots) if self.kind == "encoder" else step.num_tokens
-        operands = Operands.parse(cache, q, k, v, query_rows, len(slots))
+        operands = LayerArrays.parse(cache, q, k, v, query_rows, len(slots))
         paged = cache is not None and cache.num_pages > 0 and self.kind in ("decoder", "cross")
         if paged and cache is not None:
             self._check_pages(cache, step, batch)
@@ -180,7 +180,7 @@ class Attention:
             )
 
     def _descales(
-        self, cache: KVCache | LatentCache | None, operands: Operands, batch: Batch, *given: Floats | None
+        self, cache: KVCache | LatentCache | None, operands: LayerArrays, batch: Batch, *given: Floats | None
     ) -> Descales:
         has_descales = any(x is not None for x in given)
         if cache is not None and cache.dtype not in fp8.FORMATS and (has_descales or self.q_scale is not None):

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxattn.cache.paged import PagedCache, swap_pages
+from jaxattn.cache.paged import PooledCache, swap_pages
 from jaxattn.serving.pages import Move
 
 _PAIRS = 8  # at a time, so that one compilation serves every move of a kind
@@ -19,7 +19,7 @@ _PAIRS = 8  # at a time, so that one compilation serves every move of a kind
 class CacheBox:
     """Holds a cache's latest value, so that an error in a later update does not lose it."""
 
-    cache: PagedCache
+    cache: PooledCache
 
 
 class CacheOwner(abc.ABC):
@@ -61,19 +61,19 @@ def move_pages[C, H](cache: C, host: H, moves: Iterable[Move]) -> tuple[C, H]:
             raise ValueError(f"a move of kind {kind!r} needs a host cache")
     if not moves:
         return cache, host
-    boxes = jax.tree.map(_box, (cache, host), is_leaf=lambda node: isinstance(node, PagedCache))
+    boxes = jax.tree.map(_box, (cache, host), is_leaf=lambda node: isinstance(node, PooledCache))
     _open_and_move(boxes, moves)
     cache, host = jax.tree.map(lambda leaf: leaf.cache if isinstance(leaf, CacheBox) else leaf, boxes)
     return cache, host
 
 
 def _box(leaf: Any) -> CacheBox | CacheOwner:
-    if not isinstance(leaf, PagedCache | CacheOwner):
+    if not isinstance(leaf, PooledCache | CacheOwner):
         raise TypeError(
             "cache and host must be a KVCache or a LatentCache, a pytree of them or a SharedKVCache, "
             f"got {type(leaf).__name__}"
         )
-    return CacheBox(leaf) if isinstance(leaf, PagedCache) else leaf
+    return CacheBox(leaf) if isinstance(leaf, PooledCache) else leaf
 
 
 def _open_and_move(boxes: tuple[Any, Any], moves: list[Move]) -> None:

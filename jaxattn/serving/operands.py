@@ -12,7 +12,7 @@ from jaxattn.core import checks
 from jaxattn.core.pool import FLOAT_DTYPES, QUERY_DTYPES
 
 
-class Operands(NamedTuple):
+class LayerArrays(NamedTuple):
     """Each array is `[tokens, heads, width]`. In latent attention `k` is the latent and `v` the rotary key."""
 
     q: jax.Array

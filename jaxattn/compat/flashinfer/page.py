@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxattn.cache.paged import PagedCache
+from jaxattn.cache.paged import PooledCache
 from jaxattn.compat.common import store, wrap
 from jaxattn.compat.flashinfer.keys import with_token_axis
 from jaxattn.compat.latent import wrap_latent
@@ -145,7 +145,7 @@ def append_paged_mla_kv_cache(
     return store(cache, append_ckv, append_kpe, slots, latents)
 
 
-def _slots(cache: PagedCache, batch_indices: Any, positions: Any, kv_indices: Any, kv_indptr: Any) -> jax.Array:
+def _slots(cache: PooledCache, batch_indices: Any, positions: Any, kv_indices: Any, kv_indptr: Any) -> jax.Array:
     request = checks.indices("batch_indices", batch_indices, 1)
     position = checks.indices("positions", positions, 1)
     pages = checks.indices("kv_indices", kv_indices, 1)
