@@ -46,7 +46,7 @@ plugins:
 nav:
   - index.md
   - Getting started: [install.md, tutorial.md, api.md, cli.md, migrating.md]
-  - Guide: [cache.md, attention.md, jit.md, backends.md, serving.md, sampling.md, sharding.md, cascade.md, trees.md, quant.md]
+  - Guide: [cache.md, attention.md, masks.md, mla.md, jit.md, backends.md, serving.md, sampling.md, sharding.md, cascade.md, trees.md, quant.md]
   - With Torch: [bridge.md, transformers.md, torch_backend.md]
   - Evidence and internals: [performance.md, verification.md, kernels.md]
   - Reference:
