@@ -10,7 +10,7 @@ import torch
 import jaxattn as ja
 from jaxattn import bridge, torch_backend
 from jaxattn.core.rules import VLLM_LAYOUTS
-from tests.cases import E4M3, F32, Case, LatentCase
+from tests.cases import E4M3, F16, F32, Case, LatentCase
 from tests.torch_cases import DEVICES, attend, emptied, kv_of, stored_bits, tokens_of, verify, write
 
 AS_A_LAYER = {"layout": "HND", "kv_axis": -1}
@@ -115,10 +115,15 @@ def test_one_compilation_attends_to_every_layer(order, device, compilations):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["cpu", "xla", "triton-interpret"])
+@pytest.mark.parametrize(
+    "name", ["cpu", "xla", "triton-interpret", pytest.param("mosaic-interpret", marks=pytest.mark.mosaic)]
+)
 @pytest.mark.parametrize("kind", [Case, LatentCase])
 def test_layers_inside_the_pages_on_each_backend(kind, name):
-    case = stacked(kind, kv_dtype=E4M3, k_scale=0.5, **({"dim": 24, "v_dim": 16} if kind is Case else {}))
+    sizes = {"dim": 24, "v_dim": 16} if kind is Case else {}
+    if name == "mosaic-interpret":
+        sizes = {"dim": 192, "v_dim": 128, "dtype": F16} if kind is Case else {"dim": 512, "rope_dim": 64, "dtype": F16}
+    case = stacked(kind, kv_dtype=E4M3, k_scale=0.5, **sizes)
     view = allocation_of(case, "BLHNC")[1].view(torch.uint8)
     keywords = {} if kind is LatentCase else AS_A_LAYER
     verify(case, attend(bridge, case, view, **keywords, layer=None, dtype="fp8", backend=name))
