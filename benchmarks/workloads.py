@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxattn as ja
 from jaxattn.backends.registry import BackendName
-from jaxattn.offline.workloads import Workload
+from jaxattn.offline.workloads import LatentWorkload, Workload
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,15 +62,32 @@ CPU_WORKLOADS = {
     "fp8": Workload(((16, 1, 2048),), fp8=True),
     "window": Workload(((4, 1, 8192),), sliding_window=1024),
 }
+CPU_LATENT_WORKLOADS = {f"{heads} heads": LatentWorkload(((16, 1, 2048),), num_heads=heads) for heads in (16, 128)}
+CPU_CHUNKED_WORKLOADS = {
+    "decode": Workload(((4, 1, 32768),), chunk=1024),
+    "prefill": Workload(((1, 1024, 32768),), chunk=1024),
+}
 
 
 def flops(workload: Workload) -> int:
-    """Of the two matrix products, over the pairs of query and key that the causal mask and the window keep."""
+    """Of the two matrix products, over the pairs of query and key that the mask keeps."""
     pairs = 0
     for count, queries, keys in workload.groups:
-        visible = np.minimum(np.arange(keys - queries, keys) + 1, workload.sliding_window or keys)
-        pairs += count * int(visible.sum())
-    return pairs * 4 * workload.num_heads * workload.head_dim
+        positions = np.arange(keys - queries, keys)
+        pairs += count * int((positions + 1 - workload.first_keys(positions)).sum())
+    return pairs * 2 * workload.num_heads * (workload.head_dim + workload.value_dim)
+
+
+def chunks_alone(workload: Workload) -> Workload:
+    """The same pairs of query and key without `key_ranges`: each chunk that has queries becomes a causal request."""
+    assert workload.chunk is not None
+    groups = []
+    for count, queries, keys in workload.groups:
+        first_query = keys - queries
+        for begin in range(first_query - first_query % workload.chunk, keys, workload.chunk):
+            end = min(begin + workload.chunk, keys)
+            groups.append((count, end - max(begin, first_query), end - begin))
+    return dataclasses.replace(workload, groups=tuple(groups), chunk=None)
 
 
 def with_wide_table(workload: Workload, max_pages: int) -> tuple[jax.Array, ja.KVCache, ja.Batch]:

@@ -4,7 +4,6 @@ import collections
 import contextlib
 from unittest import mock
 
-import jaxattn as ja
 from benchmarks.workloads import with_wide_table
 from jaxattn.backends.interpret import triton
 from jaxattn.backends.interpret.mosaic import instructions
@@ -15,15 +14,20 @@ from jaxattn.backends.interpret.mosaic.memory import Global
 def count_traffic():
     """Totals for the kernels that finish inside the block.
 
-    Bytes are listed by `("load" | "store", argument name)`, and the Mosaic kernels' flops as `("multiply", "wgmma")`.
+    Bytes are listed by `("load" | "store", argument name)`, and flops as `("multiply", "dot" | "wgmma")`.
     """
     traffic = collections.Counter()
     resolve, read, write, multiply = triton._Memory._resolve, Global.read, Global.write, instructions._multiply
+    dot = triton._dot
 
     def counted_resolve(memory, access, pointers, mask):
         name, values, index, mask = resolve(memory, access, pointers, mask)
         traffic[access, name] += index.size * values.itemsize
         return name, values, index, mask
+
+    def counted_dot(a, b, *rest):
+        traffic["multiply", "dot"] += 2 * a.data.size * b.data.shape[-1]
+        return dot(a, b, *rest)
 
     def counted_read(buffer, where):
         values = read(buffer, where)
@@ -40,6 +44,7 @@ def count_traffic():
 
     with (
         mock.patch.object(triton._Memory, "_resolve", counted_resolve),
+        mock.patch.object(triton, "_dot", counted_dot),
         mock.patch.multiple(Global, read=counted_read, write=counted_write),
         mock.patch.object(instructions, "_multiply", counted_multiply),
     ):
@@ -48,7 +53,12 @@ def count_traffic():
 
 def traffic_of(workload, backend):
     """Of one attention call, whose block table is far wider than it needs."""
-    arguments = with_wide_table(workload, max_pages=1000)
+    arguments = with_wide_table(workload, max_pages=max(1000, 2 * int(workload.page_counts.max())))
     with count_traffic() as traffic:
-        ja.paged_attention(*arguments, backend=backend, **workload.options).block_until_ready()
+        workload.attend(*arguments, backend=backend).block_until_ready()
     return traffic
+
+
+def total(traffic, kind):
+    """Of all the loads, stores or products."""
+    return sum(count for (each, _), count in traffic.items() if each == kind)

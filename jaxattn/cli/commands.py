@@ -17,7 +17,7 @@ from jaxattn import offline
 from jaxattn.backends.registry import BACKENDS, GPU_BACKENDS
 from jaxattn.cli import signals
 from jaxattn.core.pool import DTYPE_NAMES
-from jaxattn.offline.workloads import GPU_WORKLOADS
+from jaxattn.offline.workloads import ALL_WORKLOADS, GPU_WORKLOADS
 from jaxattn.tuning.check import HEAD_SIZES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,7 +42,7 @@ def report(args: argparse.Namespace) -> None:
     print("Compiled, not run: these are static figures. Each step writes its new tokens and then attends.")
     for arch in offline.ARCHITECTURES if "all" in args.arch else args.arch:
         for name, backend in itertools.product(args.workload, args.backend):
-            workload = GPU_WORKLOADS[name]
+            workload = ALL_WORKLOADS[name]
             shapes = workload.shapes()
             step = functools.partial(workload.step, backend=backend)
             compiled = offline.report(step, *shapes, arch=arch, donate_argnums=1)
@@ -117,9 +117,9 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("report", help="compile the kernels for a GPU, which need not be present")
     command.set_defaults(run=report)
     general = GPU_BACKENDS[0]
-    architectures, workloads = (*offline.ARCHITECTURES, "all"), tuple(GPU_WORKLOADS)
+    architectures, workloads, standard = (*offline.ARCHITECTURES, "all"), tuple(ALL_WORKLOADS), tuple(GPU_WORKLOADS)
     command.add_argument("--arch", nargs="+", default=["sm_90"], choices=architectures, help="default: sm_90")
-    command.add_argument("--workload", nargs="+", default=workloads, choices=workloads, help="default: all of them")
+    command.add_argument("--workload", nargs="+", default=standard, choices=workloads, help="default: the first nine")
     command.add_argument("--backend", nargs="+", default=[general], choices=GPU_BACKENDS, help=f"default: {general}")
 
     command = commands.add_parser("tune", help="check the kernels on this machine's GPU, and find its best tiles")

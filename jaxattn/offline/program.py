@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxattn.cache.kv_cache import KVCache
+from jaxattn.cache.paged import PooledCache
 from jaxattn.offline import mosaic
 from jaxattn.offline.devices import card, describe_gpu
 from jaxattn.offline.machine_code import KernelReport, assemble
@@ -111,7 +111,7 @@ def _place(args: Any, arch: str) -> tuple[Any, Any]:
     """The device to compile for, and the arguments as shapes on it or its mesh."""
 
     def is_cache(x: Any) -> bool:
-        return isinstance(x, KVCache)
+        return isinstance(x, PooledCache)
 
     mesh = next((x.sharding.mesh for x in jax.tree.leaves(args, is_cache) if is_cache(x) and x.sharding), None)
     device = mesh.devices.flat[0] if mesh else describe_gpu(arch)
@@ -123,7 +123,8 @@ def _place(args: Any, arch: str) -> tuple[Any, Any]:
         if is_cache(x):
             divided = x.sharding and NamedSharding(x.sharding.mesh, x.sharding.spec(x._pool))
             data = jax.tree.map(functools.partial(place, sharding=divided), x.data)
-            return dataclasses.replace(x, data=data, k_scale=place(x.k_scale), v_scale=place(x.v_scale))
+            scales = {name: place(getattr(x, name)) for name in x._LEAVES if name != "data"}
+            return dataclasses.replace(x, data=data, **scales)
         own = getattr(x, "sharding", None)
         sharding = sharding or (own if mesh and getattr(own, "mesh", None) == mesh else default)
         x = x if isinstance(x, jax.ShapeDtypeStruct) else jax.eval_shape(lambda x: x, x)

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.cache.batch import Batch
-from jaxattn.cache.kv_cache import KVCache
 from jaxattn.offline.workloads import Workload
 
 COLD_BYTES = 256 * 2**20  # five times an H100's L2
@@ -49,19 +48,22 @@ class Layers:
     @property
     def num_copies(self) -> int:
         q, cache, _ = self.workload.shapes()
-        pool_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache.data))
-        kv_bytes = min(self.workload.kv_bytes, pool_bytes)  # the first counts a shared page for each request
-        return copies_needed(q.size * q.dtype.itemsize + kv_bytes, self.count)
+        kv_bytes = min(self.workload.kv_bytes, _bytes_of(cache.data))  # the first counts a shared page for each request
+        return copies_needed(_bytes_of(q) + kv_bytes, self.count)
 
-    def arguments(self) -> tuple[list[tuple[jax.Array, KVCache]], Batch]:
+    def arguments(self) -> tuple[list[tuple[Any, Any]], Batch]:
         q, cache, batch = self.workload.arguments()
         return copies_of((q, cache), self.num_copies), batch
 
-    def compile(self, attend: Callable[[jax.Array, KVCache, Batch], jax.Array]) -> jax.stages.Compiled:
+    def compile(self, attend: Callable[[Any, Any, Batch], jax.Array]) -> jax.stages.Compiled:
         """The program takes `arguments()`."""
 
-        def step(copies: list[tuple[jax.Array, KVCache]], batch: Batch) -> list[jax.Array]:
+        def step(copies: list[tuple[Any, Any]], batch: Batch) -> list[jax.Array]:
             return in_turn(lambda q, cache: attend(q, cache, batch), self.count, copies)
 
         q, cache, batch = self.workload.shapes()
         return jax.jit(step).lower([(q, cache)] * self.num_copies, batch).compile()
+
+
+def _bytes_of(arrays: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
