@@ -1,6 +1,8 @@
 """`jaxattn tune`, and what `auto` makes of its findings."""
 
 import dataclasses
+import functools
+import itertools
 import json
 import os
 import signal
@@ -20,6 +22,7 @@ from jaxattn.backends.mosaic.tiles import MosaicTile
 from jaxattn.backends.registry import BACKENDS
 from jaxattn.backends.selection import load
 from jaxattn.backends.target import Gpu, Target
+from jaxattn.backends.xla.backend import XlaBackend
 from jaxattn.cli.commands import main
 from jaxattn.tuning import check, child, command
 from tests.cases import F32, Case
@@ -197,10 +200,37 @@ def test_a_dry_run_checks_and_sweeps_but_stores_nothing(store, capsys):
 
 
 @pytest.mark.mosaic
-@pytest.mark.parametrize("name", ["fp8, stacked layers", "no cache"])
+@pytest.mark.parametrize(
+    "name",
+    ["fp8, stacked layers", "no cache", "chunks and spans, K beside V", "MLA, draft tokens in chunks, stacked layers"],
+)
 def test_the_checks_that_rearrange_the_cache_pass_in_the_interpreter(name, compilations):
     check.CHECKS[name].run("mosaic-interpret", small=True)
     assert compilations
+
+
+def test_the_checks_reach_each_kind_of_mosaic_launch(monkeypatch):
+    """A pass turns all of them on."""
+    mosaic, reached = MosaicBackend(H100.gpu), set()
+
+    def note(backend, problem):
+        assert mosaic.decline(problem) is None
+        pool = problem.pages.pool
+        for tile, _ in mosaic.jobs(problem):
+            reached.add((pool.head_dim, pool.quantised, tile.wide))
+            reached.update({("ranges", tile.wide)} if problem.mask.ranges is not None else ())
+            reached.update({("side by side", pool.quantised)} if pool.kv_axis == -1 else ())
+        raise InterruptedError
+
+    monkeypatch.setattr(XlaBackend, "plan", note)
+    for each in check.CHECKS.values():
+        with pytest.raises(InterruptedError):
+            jax.eval_shape(functools.partial(each._attend, "xla"), *each.workload.shapes())
+    both = False, True
+    assert reached >= {
+        *itertools.product((128, 192, 576), both, both),
+        *itertools.product(("ranges", "side by side"), both),
+    }
 
 
 @pytest.mark.mosaic
