@@ -1,4 +1,5 @@
-"""Attention on this CPU, beside Torch's gather plus SDPA, OpenVINO and the machine's limits; cascade; and the bridge.
+"""Attention on this CPU, beside Torch's gather plus SDPA, OpenVINO and the machine's limits; MLA; chunks; cascade;
+and the bridge.
 
 Run `python -m benchmarks.cpu`. It exits with status 1 if a target is missed. `make bench-peer` adds OpenVINO.
 """
@@ -16,7 +17,7 @@ import jax
 import torch
 
 import jaxattn as ja
-from benchmarks import cpu_chart, openvino_baseline
+from benchmarks import cpu_chart, cpu_models, openvino_baseline
 from benchmarks.cpu_rivals import measure, ours
 from benchmarks.cpu_targets import IN_THE_MEAN, Times, Verdict, verdicts
 from benchmarks.cpu_timing import FEWEST_ROUNDS, MOST_ROUNDS, cold_medians
@@ -33,7 +34,7 @@ ENVIRONMENT = {
 }
 DTYPES = ("bfloat16", "float32")
 BACKENDS: tuple[ja.BackendName, ...] = ("cpu", "xla")
-PARTS = ("kernels", "scaling", "cascade", "bridge")
+PARTS = ("kernels", "scaling", "mla", "chunks", "cascade", "bridge")
 
 
 def compare(names: Sequence[str], dtype: str, rounds: int | None) -> list[Times]:
@@ -68,9 +69,11 @@ def scaling(rounds: int | None) -> bool:
 
 def cascade(rounds: int, backend: ja.BackendName) -> bool:
     print(f"\n32 requests on a prefix of 8192 tokens, with 128 of their own, in bfloat16 on the {backend} backend")
-    arguments, attend = CASCADE.arguments(), jax.jit(functools.partial(CASCADE.attend, backend=backend))
-    plain = ours(CASCADE, *arguments, backend=backend)
-    calls = {"plain": plain, "cascade": lambda: attend(*arguments).block_until_ready()}
+    arguments, plain = CASCADE.arguments(), jax.jit(functools.partial(ja.paged_attention, backend=backend))
+    calls = {
+        "plain": lambda: plain(*arguments).block_until_ready(),
+        "cascade": ours(CASCADE, *arguments, backend=backend),
+    }
     check_agreement(calls["cascade"](), bridge.to_torch(calls["plain"]()))
     seconds = interleaved(calls, rounds)
     print(f"{seconds['plain'] * 1e3:.1f} ms plain, {seconds['cascade'] * 1e3:.1f} ms by cascade")
@@ -146,7 +149,7 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         type=int,
         help=f"timed calls of each rival; the median counts; default: {MOST_ROUNDS}, down to {FEWEST_ROUNDS} if slow",
     )
-    parser.add_argument("--only", choices=PARTS, help="the default is all; kernels includes scaling")
+    parser.add_argument("--only", nargs="+", choices=PARTS, help="the default is all; kernels includes scaling")
     parser.add_argument("--workloads", nargs="+", choices=CPU_WORKLOADS, help="time only these kernels")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, help="time only the kernels, in these dtypes")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the kernels' speeds as SVG, PNG or PDF")
@@ -155,19 +158,19 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     narrowed = args.workloads or args.dtypes
     if args.rounds is not None and args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if (narrowed or args.chart) and args.only not in (None, "kernels"):
-        parser.error(f"--workloads, --dtypes and --chart are for the kernels, which --only {args.only} leaves out")
+    if (narrowed or args.chart) and args.only and "kernels" not in args.only:
+        parser.error("--workloads, --dtypes and --chart are for the kernels, which --only leaves out")
     if args.chart and (args.chart.suffix not in (".svg", ".png", ".pdf") or not args.chart.parent.is_dir()):
         parser.error("--chart must name an SVG, PNG or PDF file in a folder that exists")
     if args.chart and args.workloads and not set(args.workloads) & set(IN_THE_MEAN):
         parser.error(f"--chart needs one of these workloads: {', '.join(IN_THE_MEAN)}")
 
     if narrowed:
-        args.parts = ("kernels",)
-    elif args.only == "kernels":
-        args.parts = ("kernels", "scaling")
+        args.parts = tuple(args.only or ["kernels"])
+    elif args.only and "kernels" in args.only:
+        args.parts = (*args.only, "scaling")
     else:
-        args.parts = (args.only,) if args.only else PARTS
+        args.parts = tuple(args.only or PARTS)
     return args
 
 
@@ -189,6 +192,10 @@ def main() -> int:
             print(f"\nDrew {args.chart}")
     if "scaling" in args.parts:
         met.append(scaling(args.rounds))
+    if "mla" in args.parts:
+        met += [report(*cpu_models.latent(dtype, args.rounds)) for dtype in DTYPES]
+    if "chunks" in args.parts:
+        met.append(report(*cpu_models.chunks(args.rounds)))
     if "cascade" in args.parts:
         met += [cascade(args.rounds or MOST_ROUNDS, backend) for backend in BACKENDS]
     if "bridge" in args.parts:

@@ -18,7 +18,7 @@ from jaxattn.offline.workloads import Workload
 
 
 def ours(workload: Workload, *arguments: object, backend: ja.BackendName = "auto") -> Callable[[], jax.Array]:
-    attend = jax.jit(functools.partial(ja.paged_attention, backend=backend, **workload.options))
+    attend = jax.jit(functools.partial(workload.attend, backend=backend))
     return lambda: attend(*arguments).block_until_ready()
 
 

@@ -1,8 +1,9 @@
 """Build the kernels that FlashInfer launches on an H100, without a GPU, and read their resources.
 
-The problem is bf16, head size 128, GQA group 4, page size 16, with no window and no soft cap. FlashInfer generates the
-sources and the nvcc command. Its own dispatcher then runs against a stand-in for the CUDA runtime, which describes an
-H100 and prints the launch: the kernel's name, its threads and its dynamic shared memory.
+The problem is bf16, head size 128, GQA group 4, page size 16, with no window and no soft cap; or MLA with DeepSeek's
+sizes. FlashInfer generates the sources and the nvcc command. Its own dispatcher then runs against a stand-in for the
+CUDA runtime, which describes an H100 and prints the launch: the kernel's name, its threads and its dynamic shared
+memory.
 """
 
 import dataclasses
@@ -23,7 +24,7 @@ from jaxattn.offline import machine_code
 from jaxattn.offline.machine_code import KernelReport
 
 HEAD_SIZE, GROUP, PAGE_SIZE = 128, 4, 16
-_BYTES_PER_KEY = 2 * HEAD_SIZE * 2  # K and V, in bf16.
+LATENT_SIZE, ROPE_SIZE = 512, 64
 _SM_REGISTERS = 65536
 _SM_WARPS = 64
 _SM_BLOCKS = 32
@@ -38,7 +39,7 @@ class PeerKernel:
     report: KernelReport
     tile_rows: int  # (token, query head) pairs per block.
     tile_keys: int  # Keys per iteration of a block's main loop, before any unrolling.
-    stages: int  # Buffers for K, and as many for V.
+    stages: int  # Buffers for K, and as many for V unless they are the same.
     blocks_per_sm: int
     bytes_in_flight: int  # The most K and V that one SM can have requested and not yet consumed.
 
@@ -51,6 +52,10 @@ class _Recipe:
     call: str  # C++ that calls it, as `dispatch`.
     template: str  # The template whose arguments give the tile,
     tile: Callable[..., tuple[int, int, int]]  # as rows, keys and stages.
+    bytes_per_key: int = 2 * HEAD_SIZE * 2  # K and V, in bf16.
+    # For a source that instantiates nothing by name, and links only to Python: the header that has the dispatcher.
+    # Then `instance` is the dispatcher itself.
+    header: str | None = None
 
 
 _RECIPES = {
@@ -81,6 +86,18 @@ _RECIPES = {
         "KernelTraits",
         lambda mask, rows, q_mmas, kv_mmas, qk_mmas, vo_mmas, q_warps, kv_warps, *_: (rows, 16 * kv_mmas * kv_warps, 1),
     ),
+    # One kernel serves every number of heads. Decode asks for no mask.
+    "MLA": _Recipe(
+        "mla",
+        "batch_mla_sm90_run.cu",
+        f"mla::BatchMLAPageAttentionHopper<MaskMode::kNone, {LATENT_SIZE}, {ROPE_SIZE},"
+        " MLAParams<nv_bfloat16, nv_bfloat16, nv_bfloat16, int32_t>>",
+        "dispatch({}, 1, 132, 0);",
+        "HopperKernelTraits",
+        lambda causal, stages, latent_size, rope_size, rows, keys, *_: (rows, keys, stages),
+        bytes_per_key=(LATENT_SIZE + ROPE_SIZE) * 2,
+        header="flashinfer/attention/mla_hopper.cuh",
+    ),
 }
 
 # FlashInfer reads its environment when it is imported, so it gets a process of its own.
@@ -90,6 +107,8 @@ from flashinfer.jit.attention import modules
 problem = *[torch.bfloat16] * 3, torch.int32, {HEAD_SIZE}, {HEAD_SIZE}, 0, False, False
 if sys.argv[1] == "decode":
     spec = modules.gen_batch_decode_module(*problem)
+elif sys.argv[1] == "mla":
+    spec = modules.gen_batch_mla_module("fa3", *problem[:4], {LATENT_SIZE}, {ROPE_SIZE}, False)
 elif sys.argv[1] == "fa2":
     spec = modules._gen_batch_prefill_primary_module("fa2", *problem, False)
 else:
@@ -118,23 +137,23 @@ int __wrap_cudaLaunchKernel(const void* stub, dim3, dim3 block, void**, size_t s
   std::printf("launch %s %u %zu\\n", kernel_names().at(stub), block.x * block.y * block.z, shared);
   return 0;
 }}
+int __wrap_cudaLaunchCooperativeKernel(const void* stub, dim3 grid, dim3 block, void** arguments, size_t shared) {{
+  return __wrap_cudaLaunchKernel(stub, grid, block, arguments, shared);
+}}
 }}
 """
 
 
-def build(folder: Path) -> dict[str, PeerKernel]:
-    """Compile whichever kernels `folder` lacks for the installed FlashInfer, which takes minutes, and describe them."""
+def build(folder: Path, name: str) -> PeerKernel:
+    """Describe a kernel of the installed FlashInfer. If `folder` lacks it, it is compiled, which can take minutes."""
     try:
         version = importlib.metadata.version("flashinfer-python")
     except importlib.metadata.PackageNotFoundError:
         raise RuntimeError("FlashInfer was not found; `make peer` installs it") from None
-    kernels = {}
-    for name, recipe in _RECIPES.items():
-        stem = folder.resolve() / version / name.replace(" ", "-")
-        if not stem.with_suffix(".log").exists():
-            _compile(recipe, stem)
-        kernels[name] = _describe(name, recipe, stem)
-    return kernels
+    recipe, stem = _RECIPES[name], folder.resolve() / version / name.replace(" ", "-")
+    if not stem.with_suffix(".log").exists():
+        _compile(recipe, stem)
+    return _describe(name, recipe, stem)
 
 
 def _compile(recipe: _Recipe, stem: Path) -> None:
@@ -149,11 +168,8 @@ def _compile(recipe: _Recipe, stem: Path) -> None:
         if shutil.which(nvcc) is None:
             raise RuntimeError(f"{nvcc} was not found; set CUDA_HOME to a CUDA toolkit")
 
-        instances = re.findall(r"template cudaError_t\s+(\w+\s*<[^;]*>)\(", Path(source).read_text())
-        instance = _one([text for text in instances if re.search(recipe.instance, text)], f"dispatcher in {source}")
-        main = f"int main() {{ using namespace flashinfer; auto dispatch = {instance}; {recipe.call} }}"
         probe = Path(scratch, "probe")
-        probe.with_suffix(".cu").write_text(f'#include "{source}"\n{_RUNTIME}\n{main}\n')
+        probe.with_suffix(".cu").write_text(_probe_source(recipe, source))
         flags += [f"-Xlinker=--wrap={function}" for function in re.findall(r"__wrap_(\w+)", _RUNTIME)]
         # This header of test helpers is included but never used, and needs cuRAND, which a slim toolkit lacks.
         unused = Path(scratch, "cutlass/util/reference/device/tensor_fill.h")
@@ -167,6 +183,16 @@ def _compile(recipe: _Recipe, stem: Path) -> None:
         shutil.copy(max(cubins, key=lambda path: path.stat().st_size), stem.with_suffix(".cubin"))
     stem.with_suffix(".sass").unlink(missing_ok=True)
     stem.with_suffix(".log").write_text(log)
+
+
+def _probe_source(recipe: _Recipe, source: str) -> str:
+    """A program that calls the dispatcher once."""
+    instance = recipe.instance
+    if recipe.header is None:
+        instances = re.findall(r"template cudaError_t\s+(\w+\s*<[^;]*>)\(", Path(source).read_text())
+        instance = _one([text for text in instances if re.search(recipe.instance, text)], f"dispatcher in {source}")
+    main = f"int main() {{ using namespace flashinfer; auto dispatch = {instance}; {recipe.call} }}"
+    return f'#include "{recipe.header or source}"\n{_RUNTIME}\n{main}\n'
 
 
 def _describe(name: str, recipe: _Recipe, stem: Path) -> PeerKernel:
@@ -193,7 +219,7 @@ def _describe(name: str, recipe: _Recipe, stem: Path) -> PeerKernel:
         tile_keys=keys,
         stages=stages,
         blocks_per_sm=blocks,
-        bytes_in_flight=blocks * stages * keys * _BYTES_PER_KEY,
+        bytes_in_flight=blocks * stages * keys * recipe.bytes_per_key,
     )
 
 

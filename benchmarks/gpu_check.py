@@ -25,6 +25,7 @@ from jaxattn.tuning.process import run_limited
 
 _ROOT = Path(__file__).parents[1]
 _SLOWDOWN_WITHOUT_A_GPU = 6
+_REHEARSED_ON_TRITON = ("flashinfer_timings", "mla", "cascade", "trees")
 _TOO_LONG_TO_PRINT = ("kernels", "error", "all_us")
 
 
@@ -85,7 +86,7 @@ def _why_left_out(run: Run, unusable: set[str]) -> str | None:
         return "Torch's kernels do not run on an emulator"
     if run.task.stage == "profiler" and not run.profile:
         return "only the wall clock is used"
-    if run.dry and run.task.backend == "mosaic" and run.task.stage in ("flashinfer_timings", "cascade", "trees"):
+    if run.dry and run.task.backend == "mosaic" and run.task.stage in _REHEARSED_ON_TRITON:
         return "one backend is enough to rehearse it"
     return None
 

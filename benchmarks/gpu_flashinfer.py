@@ -5,13 +5,14 @@ import functools
 import importlib.metadata
 import statistics
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import torch
 
 import jaxattn as ja
+from benchmarks import gpu_latent
 from benchmarks.flashinfer_routes import Part, routes, step_of
 from benchmarks.gpu_run import Run, fields_of, speed_up
 from benchmarks.gpu_stages import as_a_graph, compiled_in_batches, wait_for_torch
@@ -38,7 +39,10 @@ def timings(run: Run) -> None:
     rounds: list[tuple[list[str], list[str]]]
     rounds = [(["fp8"], [])] if run.dry else [(_FIRST, ["decode"]), (_LATER, _LATER)]
     for names, builders in rounds:
-        _build([GPU_WORKLOADS[name] for name in builders])
+        with ThreadPoolExecutor() as pool:
+            _build([GPU_WORKLOADS[name] for name in builders], pool)
+            if names is _FIRST:  # the cores are idle otherwise, and the stage for MLA then has nothing to wait for
+                gpu_latent.build(pool)
         for name, layers, program in compiled_in_batches(run, names):
             with run.attempt(name):
                 ratios[name], every_route = _compare(run, name, peer, layers, program.result())
@@ -58,17 +62,16 @@ def problem_of(workload: Workload, q: jax.Array, cache: ja.KVCache, batch: ja.Ba
     return TorchProblem.parse(to_torch(q), storage, (starts, lens, table), **workload.options)
 
 
-def _build(workloads: Sequence[Workload]) -> None:
+def _build(workloads: Sequence[Workload], pool: Executor) -> None:
     """Plan each route of these decode workloads at once, so that nvcc has every core. Prefill uses the same modules.
 
     An error is left for the timing of that route to meet again, and to record.
     """
-    with ThreadPoolExecutor() as pool:
-        for workload in workloads:
-            small = dataclasses.replace(workload, groups=((2, 1, 64),))
-            problem = problem_of(small, *small.arguments())
-            for (part,) in routes(problem).values():
-                pool.submit(launch.prepare, part.call, problem.q.device)
+    for workload in workloads:
+        small = dataclasses.replace(workload, groups=((2, 1, 64),))
+        problem = problem_of(small, *small.arguments())
+        for (part,) in routes(problem).values():
+            pool.submit(launch.prepare, part.call, problem.q.device)
 
 
 def _compare(run: Run, name: str, peer: str, layers: Layers, program: jax.stages.Compiled) -> tuple[float, bool]:

@@ -31,9 +31,11 @@ GROUPS = {
         Task("timings", "gpu_stages.timings", "mosaic", 110),
     ],
     "flashinfer": [
-        # The first builds FlashInfer's kernels.
-        Task("flashinfer_timings", "gpu_flashinfer.timings", "mosaic", 330, needs_torch_on_gpu=True),
-        Task("flashinfer_timings", "gpu_flashinfer.timings", "triton", 90, needs_torch_on_gpu=True),
+        # The first builds FlashInfer's kernels, those for MLA too.
+        Task("flashinfer_timings", "gpu_flashinfer.timings", "mosaic", 305, needs_torch_on_gpu=True),
+        Task("flashinfer_timings", "gpu_flashinfer.timings", "triton", 75, needs_torch_on_gpu=True),
+        Task("mla", "gpu_latent.timings", "mosaic", 30, needs_torch_on_gpu=True),
+        Task("mla", "gpu_latent.timings", "triton", 28, needs_torch_on_gpu=True),
     ],
     "drafts": [
         Task("cascade", "gpu_drafts.cascade", "triton", 30),

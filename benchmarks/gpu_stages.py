@@ -16,7 +16,7 @@ from benchmarks.gpu_run import Run, fields_of, speed_up
 from benchmarks.torch_baseline import check_agreement, gather_and_sdpa
 from benchmarks.workloads import flops
 from jaxattn.backends.target import current_target
-from jaxattn.offline.workloads import GPU_WORKLOADS, Workload
+from jaxattn.offline.workloads import ALL_WORKLOADS, GPU_WORKLOADS, Workload
 from jaxattn.tuning.layers import Layers
 from jaxattn.tuning.timing import TimedStep, kernel_times
 
@@ -88,7 +88,7 @@ def compiled_in_batches(run: Run, names: Sequence[str]) -> Iterator[tuple[str, L
         ready = []
         with ThreadPoolExecutor() as pool:
             for name in some:
-                layers = Layers(run.sized(GPU_WORKLOADS[name]), run.layers)
+                layers = Layers(run.sized(ALL_WORKLOADS[name]), run.layers)
                 attend = functools.partial(layers.workload.attend, backend=run.backend)
                 ready.append((name, layers, pool.submit(layers.compile, attend)))
         yield from ready

@@ -15,10 +15,11 @@ OUTCOMES = "tests.jsonl"
 
 
 def conformance(run: Run) -> None:
-    files = ["tests/backends/test_conformance.py", "tests/backends/test_transformations.py"]
+    names = "conformance", "transformations", "latent", "masks", "wide_heads"
+    files = [f"tests/backends/test_{name}.py" for name in names]
     options = [*files, "--backends", run.backend, "--dist=loadgroup"]
     if run.small:
-        options += ["-n1", "-k", "mixed_batch or fp8_worked"]
+        options += ["-n1", "-k", "test_mixed_batch or fp8_worked or latent_worked"]
     else:
         options += [f"-n{max(2, min(14, (os.cpu_count() or 1) - 2))}"]
     run_tests(run, options)

@@ -1,5 +1,6 @@
-"""Paged attention as a careful Torch user would write it: gather the pages, then call SDPA."""
+"""Paged attention as a careful Torch user would write it: gather the pages, then call SDPA or multiply."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -9,7 +10,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 import jaxattn as ja
-from jaxattn.offline.workloads import Workload
+from jaxattn.offline.workloads import LatentWorkload, Workload
 
 
 def gather_and_sdpa(workload: Workload, q: jax.Array, cache: ja.KVCache, batch: ja.Batch) -> Callable[[], torch.Tensor]:
@@ -56,6 +57,57 @@ def gather_and_sdpa(workload: Workload, q: jax.Array, cache: ja.KVCache, batch: 
         return torch.cat(outs) if len(outs) > 1 else outs[0]
 
     return run
+
+
+def latent_decode(
+    workload: LatentWorkload, q: tuple[jax.Array, jax.Array], cache: ja.LatentCache, batch: ja.Batch
+) -> dict[str, Callable[[], torch.Tensor]]:
+    """Each way that might be the fastest to compute an MLA decode of equal lengths, on the same memory.
+
+    All gather each key once, take the values as a view of the keys, and pass the heads as query rows. The queries are
+    joined beforehand.
+    """
+    ((count, query_len, key_len),) = workload.groups
+    if query_len != 1 or workload.fp8 or workload.sliding_window or workload.chunk:
+        raise NotImplementedError("the MLA baseline is for plain decode")
+    queries = torch.cat([torch.from_dlpack(x) for x in q], dim=-1)
+    pool, table = torch.from_dlpack(cache.data), torch.from_dlpack(batch.block_table).long()
+    width, scale = workload.value_dim, workload.options["scale"]
+
+    def sdpa(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+        """The fused kernel needs values as wide as the keys, so the result is cut instead."""
+        return scaled_dot_product_attention(q[:, None], k[:, None], k[:, None], scale=scale)[:, 0, :, :width]
+
+    def bmm(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+        scores = torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=scale)
+        return torch.bmm(scores.softmax(-1), k[..., :width])
+
+    def bmm_keys_first(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+        """The library then repacks the queries for the first product, and not the keys."""
+        scores = torch.baddbmm(q.new_empty(()), k, q.mT, beta=0, alpha=scale)
+        return torch.bmm(scores.mT.softmax(-1), k[..., :width])
+
+    def bmm_in_float32(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+        return bmm(q.float(), k.float()).to(q.dtype)
+
+    @torch.inference_mode()
+    def run(attend: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], together: int) -> torch.Tensor:
+        outs = []
+        for rows, pages in zip(queries.split(together), table.split(together), strict=True):
+            keys = pool.index_select(0, pages.flatten()).view(len(rows), -1, workload.head_dim)
+            outs.append(attend(rows, keys[:, :key_len]))
+        return torch.cat(outs)
+
+    products = {"SDPA": sdpa, "bmm": bmm, "bmm with the keys first": bmm_keys_first}
+    if queries.dtype != torch.float32:
+        products["bmm in float32"] = bmm_in_float32
+    # A few requests' keys stay in the CPU's cache after they are gathered, but many need fewer calls.
+    sizes = sorted({1, min(torch.get_num_threads(), count), count})
+    return {
+        f"{name}, {together} at a time": functools.partial(run, attend, together)
+        for name, attend in products.items()
+        for together in sizes
+    }
 
 
 def check_agreement(ours: jax.Array, theirs: torch.Tensor, rival: str = "Torch") -> float:

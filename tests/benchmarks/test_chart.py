@@ -5,10 +5,10 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks import chart
-from benchmarks.gpu_plan import GROUPS, TASKS
+from benchmarks.gpu_plan import of_stages, TASKS
 from benchmarks.gpu_run import Run
 
-TASK_OF = {task.backend: task for task in GROUPS["flashinfer"]}
+TASK_OF = {task.backend: task for task in of_stages(["flashinfer_timings"])}
 
 
 def record(folder, name, workload, speed_up, dry=False, device="a GPU"):

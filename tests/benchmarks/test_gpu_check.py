@@ -62,7 +62,7 @@ def check(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("stage", ["timings", "flashinfer_timings", "cascade", "trees", "check", "sweep"])
+@pytest.mark.parametrize("stage", ["timings", "flashinfer_timings", "mla", "cascade", "trees", "check", "sweep"])
 @pytest.mark.parametrize("name", ["triton", "mosaic"])
 def test_one_backends_hang_ends_nothing_else(check, stage, name):
     status, started = check({(stage, name): "timed out"}, "--group", "all")

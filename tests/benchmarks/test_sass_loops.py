@@ -1,6 +1,10 @@
 """The loop finder behind the comparison with FlashInfer."""
 
+import pytest
+
+from benchmarks.peer_latent import leader_and_follower
 from benchmarks.sass_loops import classify, loops
+from jaxattn.offline import KernelReport
 
 LISTING = """
 .L_x_0:
@@ -32,3 +36,21 @@ def test_an_iteration_leaves_out_the_mask_the_wait_and_the_outer_loop():
 def test_classes():
     opcodes = ["HGMMA", "FFMA", "F2FP", "UTMALDG", "LDGSTS", "SYNCS", "R2UR"]
     assert " ".join(map(classify, opcodes)) == "matrix float convert memory memory sync integer"
+
+
+FOLLOWER = """
+.L_x_5:
+        /*00c0*/       HGMMA.64x256x16.F32.BF16 R24, gdesc[UR8], R24 ;
+        /*00d0*/       BRA `(.L_x_5) ;
+"""
+
+
+def test_both_warpgroups_of_an_mla_kernel_are_counted():
+    def kernel(sass):
+        return KernelReport("mla", 8, 0, 0, 0, (), sass)
+
+    leader = LISTING.replace("MUFU.EX2 R24, R24 ;", "MUFU.EX2 R24, R24 ;\n/*0068*/ HGMMA.64x256x16.F32.BF16 R24 ;")
+    assert leader_and_follower(kernel(leader + FOLLOWER)) == {"SYNCS": 1, "BRA": 4, "HGMMA": 3, "MUFU": 1}
+    for alone in leader, FOLLOWER:
+        with pytest.raises(RuntimeError, match="one loop with a softmax and one without"):
+            leader_and_follower(kernel(alone))
