@@ -5,31 +5,10 @@ import transformers
 from examples import hand_over
 from jaxattn.bridge.hf import PagedCache
 from tests.bridge.capture import refused_first
-from tests.models.tiny import SIZES
+from tests.bridge.hf_models import MODELS, assert_same_logits, tiny
 
-MODELS = {
-    "mistral": {"sliding_window": 5},
-    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 9},
-    "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
-}
 TOKENS = torch.randint(3, 97, (2, 12), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(12) >= torch.tensor([[0], [4]])).long()
-
-
-def tiny(model_type, implementation, **config):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        model_type, **SIZES | MODELS.get(model_type, {}) | config, pad_token_id=0
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
-    for weight in model.parameters():
-        weight.data += 0.2 * torch.randn_like(weight)
-    return model.eval().requires_grad_(False)
-
-
-def assert_same_logits(got, want, mask):
-    got, want = got[mask.bool()], want[mask.bool()]
-    torch.testing.assert_close(got, want, rtol=0, atol=2e-5 * want.abs().max().item())
 
 
 @pytest.mark.long
@@ -81,8 +60,6 @@ def test_keys_that_are_changed_after_caching_are_refused():
     cache.update = lambda *args, update=cache.update, **kwargs: [x * 2 for x in update(*args, **kwargs)]
     with pytest.raises(NotImplementedError, match="changes its keys"):
         model(TOKENS, cache=cache)
-    with pytest.raises(NotImplementedError, match="static cache"):
-        model.generate(TOKENS, max_new_tokens=2, cache_implementation="static")
 
 
 @pytest.mark.long
@@ -103,9 +80,11 @@ def test_what_would_change_the_output_is_refused():
     model = tiny("mistral", "jaxattn")
     cache = PagedCache(model, batch_size=2, max_length=12, page_size=4)
     for arguments, error, message in [
-        ({"attention_mask": torch.zeros(2, 1, 12, 12)}, NotImplementedError, "2-D attention_mask"),
-        ({"position_ids": torch.arange(12)[None] % 6, "use_cache": False}, NotImplementedError, "packed"),
-        ({"attention_mask": LEFT_PADDED.roll(3, 1)}, NotImplementedError, "pad on the left"),
+        ({"attention_mask": torch.zeros(2, 1, 12, 12), "cache": cache}, NotImplementedError, "2-D attention_mask"),
+        ({"attention_mask": torch.full((2, 1, 12, 12), -0.5)}, NotImplementedError, "adds no bias"),
+        ({"attention_mask": torch.zeros(2, 4, 12, 12)}, NotImplementedError, "one mask for all heads"),
+        ({"attention_mask": torch.zeros(2, 1, 12, 11)}, NotImplementedError, "needs a mask of shape"),
+        ({"attention_mask": LEFT_PADDED[:, :11]}, ValueError, "attention_mask must cover"),
         ({"output_attentions": True}, NotImplementedError, "output_attentions"),
         ({"cache": PagedCache(model, 3, 8, page_size=4)}, ValueError, "batch_size=3"),
         ({"cache": PagedCache(model, 2, 11, page_size=4)}, ValueError, "max_length is 11"),
@@ -114,8 +93,12 @@ def test_what_would_change_the_output_is_refused():
             model(TOKENS, **arguments)
     with pytest.raises(NotImplementedError, match="dropout"):
         tiny("mistral", "jaxattn", attention_dropout=0.1).train()(TOKENS)
-    with pytest.raises(NotImplementedError, match="bidirectional"):
-        tiny("mistral", "jaxattn", is_causal=False, sliding_window=None)(TOKENS)
+    with pytest.raises(NotImplementedError, match="works on the attention mask itself"):
+        tiny("bloom", "jaxattn")(TOKENS)
+    with pytest.raises(NotImplementedError, match="'conv' layers"):
+        PagedCache(tiny("lfm2", "jaxattn", layer_types=["full_attention", "conv"]), 2, 12)
+    with pytest.raises(ValueError, match="head_dim must be a multiple of 8 from 16 to 512, got 520"):
+        tiny("mistral", "jaxattn", head_dim=520)(TOKENS)
     model(TOKENS[:, :6], LEFT_PADDED[:, :6], cache=cache)
     with pytest.raises(ValueError, match="mask of the cached tokens"):
         model(TOKENS[:, 6:], cache=cache)
