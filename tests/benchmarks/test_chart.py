@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks import chart
-from benchmarks.gpu_plan import of_stages, TASKS
+from benchmarks.gpu_plan import GROUPS, TASKS, of_stages
 from benchmarks.gpu_run import Run
 
 TASK_OF = {task.backend: task for task in of_stages(["flashinfer_timings"])}
