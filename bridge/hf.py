@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from jaxattn.bridge import dlpack, hf_attention, hf_mask, hf_pools, streams
-from jaxattn.bridge.hf_pages import NAME, PagedLayer, Pages, check_implementation
+from jaxattn.bridge.hf_pages import NAME, ModelPages, PagedLayer, check_implementation
 from jaxattn.bridge.interrupts import SignalHold
 from jaxattn.bridge.shared import SharedKVCache
 from jaxattn.cache.batch import Batch
@@ -83,7 +83,7 @@ class PagedCache(transformers.Cache):
             pools = hf_pools.allocate(shapes, num_pages, page_size, dtypes.numpy_dtype(stored), k_scale, v_scale)
             self.shared = SharedKVCache(pools if len(pools) > 1 else next(iter(pools.values())))
         self.block_table = torch.arange(num_pages, dtype=torch.int32, device=model.device).view(batch_size, max_pages)
-        self._pages = Pages(config, self.shared, self.block_table, page_size, max_length)
+        self._pages = ModelPages(config, self.shared, self.block_table, page_size, max_length)
         groups = {index: group for group in pools for index in group}
         layers: list[Any] = [
             PagedLayer(self._pages, index, shape, groups[index]) if shape else transformers.cache_utils.DummyLayer()

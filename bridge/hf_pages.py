@@ -20,7 +20,7 @@ NO_MASK = "a PagedCache needs a model that builds its own mask from a 2-D attent
 _OWNER = "_jaxattn_layer"  # a layer that shares keys is handed only what the cache returned, so they carry their layer
 
 
-class Pages:
+class ModelPages:
     """What the layers of one cache have in common."""
 
     def __init__(
@@ -80,9 +80,9 @@ class PagedLayer(transformers.CacheLayerMixin):
 
     is_sliding, is_croppable, supports_early_init = False, True, False
 
-    def __init__(self, pages: Pages, index: int, shape: LayerShape, group: tuple[int, ...]) -> None:
+    def __init__(self, pages: ModelPages, index: int, shape: LayerShape, group: tuple[int, ...]) -> None:
         super().__init__()
-        self.pages: Pages = weakref.proxy(pages)  # so that keys which outlive the cache do not keep its memory
+        self.pages: ModelPages = weakref.proxy(pages)  # so that keys which outlive the cache do not keep its memory
         self.index, self.shape, self.group, self.length = index, shape, group, 0
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:

@@ -12,7 +12,7 @@ type Rule = Callable[[range], torch.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class RowOrder:
     """A padded batch in jaxattn's order: each request's chosen rows in turn, and then all the others."""
 
     order: torch.Tensor  # [B * L]
@@ -28,7 +28,7 @@ class Rows:
 class Sight:
     """The queries that see any key, and the options that say which. Keys are counted without padding."""
 
-    queries: Rows
+    queries: RowOrder
     options: dict[str, Any]
 
 
@@ -63,7 +63,7 @@ def of_rule(rule: Rule, columns: range, real: torch.Tensor, window: int | None) 
 def of_ranges(begin: torch.Tensor, end: torch.Tensor, real: torch.Tensor, window: int | None) -> Sight:
     """`begin` and `end` are `[B, queries]`. `window` is only a guess, which is used if it gives the same ranges."""
     live = end > begin
-    queries = Rows.of(live)
+    queries = RowOrder.of(live)
     num_keys = real.sum(1, keepdim=True)
     causal_end = num_keys - live.sum(1, keepdim=True) + live.cumsum(1)
     causal_begin = (causal_end - window).clamp(min=0) if window else 0
@@ -78,6 +78,6 @@ def of_ranges(begin: torch.Tensor, end: torch.Tensor, real: torch.Tensor, window
 def _of_bits(rule: Rule, blocks: list[range], real: torch.Tensor) -> Sight:
     real_first = (~real).byte().argsort(dim=1, stable=True)[:, None]
     seen = torch.cat([(rule(block) & real[:, None]).take_along_dim(real_first, dim=2) for block in blocks], dim=1)
-    queries = Rows.of(seen.any(2))
+    queries = RowOrder.of(seen.any(2))
     spare = bucket(real.shape[1]) - real.shape[1]
     return Sight(queries, {"mask": torch.nn.functional.pad(seen.flatten(0, 1)[queries.order], (0, spare))})
