@@ -87,6 +87,7 @@ def _attend(requests: jax.Array, problem: Problem) -> tuple[jax.Array, jax.Array
         formats=np.array([_FORMATS.index(dtype) for dtype in (q.dtype, pool.dtype, options.out_dtype)], np.int64),
         k_geometry=_geometry(keys),
         v_geometry=_geometry(pool.v),
+        latent=pool.latent,
         split_keys=split_keys,
         num_layers=np.int64(pool.size("layer")),
         num_pages=np.int64(pool.num_pages),

@@ -96,8 +96,8 @@ Half half_of(const Buffer& array, Integers geometry, int64_t layer, Format forma
 ffi::Error attend(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer layer, Buffer table, Buffer requests,
                   Buffer tree, Buffer ranges, Buffer mask, Buffer scales, Buffer v_scale, Buffer slopes, Buffer sinks,
                   ffi::Result<Buffer> out, ffi::Result<Buffer> lse, Integers formats, Integers k_geometry,
-                  Integers v_geometry, bool split_keys, int64_t num_layers, int64_t num_pages, int64_t page_size,
-                  Integers window, float soft_cap) {
+                  Integers v_geometry, bool latent, bool split_keys, int64_t num_layers, int64_t num_pages,
+                  int64_t page_size, Integers window, float soft_cap) {
   Call call;
   call.q = data_of<char>(q);
   call.out = static_cast<char*>(out->untyped_data());
@@ -115,6 +115,7 @@ ffi::Error attend(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer lay
   bool layer_exists = layer_index >= 0 && layer_index < num_layers;
   call.k = half_of(k, k_geometry, layer_exists ? layer_index : 0, call.kv_format);
   call.v = half_of(v, v_geometry, layer_exists ? layer_index : 0, call.kv_format);
+  call.latent = latent;
   call.split_keys = split_keys;
   call.num_pages = layer_exists ? num_pages : 0;
   call.page_size = page_size;
@@ -168,6 +169,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxattn_attention, jaxattn::attend,
                                   .Attr<jaxattn::Integers>("formats")
                                   .Attr<jaxattn::Integers>("k_geometry")
                                   .Attr<jaxattn::Integers>("v_geometry")
+                                  .Attr<bool>("latent")
                                   .Attr<bool>("split_keys")
                                   .Attr<int64_t>("num_layers")
                                   .Attr<int64_t>("num_pages")

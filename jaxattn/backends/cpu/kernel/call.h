@@ -84,6 +84,7 @@ struct Call {
   int heads, kv_heads, group;
 
   Half k, v;
+  bool latent;                   // each value is the beginning of its key
   bool split_keys;               // a key is its value, and then the rest of `k.width` from where `k` says
   int64_t num_pages, page_size;  // a layer outside the pool has no pages
   const int32_t* table;          // [B, table_width], or without a width each request's first one-token page

@@ -5,56 +5,61 @@
 
 namespace jaxattn::wide {
 
+// A panel has 3 vectors of rows, or 2 where that leaves fewer lanes empty.
+template <int Vectors>
 class FloatBlock {
  public:
-  static constexpr int kKeys = 64;
-  static constexpr int kVectors = 3;
+  static constexpr int kVectors = Vectors;
+  static constexpr int kStrip = kRegisters * 3 / 4 / kVectors;  // the sums of a product fill 3/4 of the registers
+  static constexpr int kKeys = 64 / kStrip * kStrip;
   using Numbers = Column<kVectors>;
 
   // An odd number of chunks between keys spreads them over the sets of the CPU's cache.
   explicit FloatBlock(const Call& call)
       : call_(call),
         k_pitch_(call.k.chunks() | 1),
-        v_pitch_(call.v.chunks() | 1),
+        v_pitch_(call.latent ? k_pitch_ : call.v.chunks() | 1),
         k_(k_pitch_ * kKeys),
-        v_(v_pitch_ * kKeys) {}
+        v_(call.latent ? 0 : v_pitch_ * kKeys) {}
 
   static void arrange_queries(std::vector<Numbers>&) {}
 
   void read(const char* const* keys, const char* const* values, int count) {
     for (int i = 0; i < count; ++i) {
       read_head(call_.kv_format, keys[i], call_.k.width, &k_[i * k_pitch_]);
-      read_head(call_.kv_format, values[i], call_.v.width, &v_[i * v_pitch_]);
+      if (!v_.empty()) read_head(call_.kv_format, values[i], call_.v.width, &v_[i * v_pitch_]);
     }
   }
 
   // It also writes some scores next to those that are used.
   void score(const Numbers* q, Range used, Numbers* scores) const {
     for (int key = used.begin / kStrip * kStrip; key < used.end; key += kStrip) {
-      multiply<false>(scalars(&k_[key * k_pitch_].first), k_pitch_ * kChunk, 1, q, call_.k.width, scores + key);
+      multiply<kStrip, false>(scalars(&k_[key * k_pitch_].first), k_pitch_ * kChunk, 1, q, call_.k.width, scores + key);
     }
   }
 
   void weigh(const Numbers* weights, Range used, Numbers* weighted) const {
-    const float* values = scalars(&v_[used.begin * v_pitch_].first);
-    for (int d = 0; d < call_.v.width; d += kStrip) {
-      multiply<true>(values + d, 1, v_pitch_ * kChunk, weights + used.begin, used.size(), weighted + d);
+    const float* values = scalars(&(v_.empty() ? k_ : v_)[used.begin * v_pitch_].first);
+    int d = 0;
+    for (; d + kStrip <= call_.v.width; d += kStrip) {
+      multiply<kStrip, true>(values + d, 1, v_pitch_ * kChunk, weights + used.begin, used.size(), weighted + d);
+    }
+    for (; d < call_.v.width; d += 2) {
+      multiply<2, true>(values + d, 1, v_pitch_ * kChunk, weights + used.begin, used.size(), weighted + d);
     }
   }
 
  private:
-  static constexpr int kStrip = kRegisters / 4;  // the sums of a product fill three quarters of the registers
-
-  // For i < kStrip, sets or adds to `c[i]` the sum over j < depth of `a[i * outer + j * inner] * b[j]`.
-  template <bool Add>
+  // For i < Strip, sets or adds to `c[i]` the sum over j < depth of `a[i * outer + j * inner] * b[j]`.
+  template <int Strip, bool Add>
   static INLINE void multiply(const float* a, int64_t outer, int64_t inner, const Numbers* b, int depth, Numbers* c) {
-    Floats sums[kStrip][kVectors] = {};
+    Floats sums[Strip][kVectors] = {};
     _Pragma("GCC unroll 2") for (int j = 0; j < depth; ++j, a += inner) {
-      UNROLL for (int i = 0; i < kStrip; ++i) {
+      UNROLL for (int i = 0; i < Strip; ++i) {
         UNROLL for (int part = 0; part < kVectors; ++part) sums[i][part] += a[i * outer] * b[j].parts[part];
       }
     }
-    UNROLL for (int i = 0; i < kStrip; ++i) {
+    UNROLL for (int i = 0; i < Strip; ++i) {
       UNROLL for (int part = 0; part < kVectors; ++part) {
         c[i].parts[part] = Add ? c[i].parts[part] + sums[i][part] : sums[i][part];
       }
