@@ -26,12 +26,13 @@ def conformance(run: Run) -> None:
 
 
 def bridge(run: Run) -> None:
-    files = [f"tests/bridge/test_{name}.py" for name in ("dlpack", "shared", "operators", "streams")]
+    names = "dlpack", "shared", "operators", "streams", "vllm_layers", "model_attention", "shared_models"
+    files = [f"tests/bridge/test_{name}.py" for name in names]
     _marked_gpu(run, files, dry="test_both_directions", workers=0)  # alone on the GPU, so that a missing wait shows
 
 
 def flashinfer_parity(run: Run) -> None:
-    files = ["tests/torch_backend/test_parity.py", "tests/torch_backend/test_translate.py"]
+    files = [f"tests/torch_backend/test_{name}.py" for name in ("parity", "translate", "translate_models")]
     _marked_gpu(run, files, dry="test_merging_empty_states", workers=min(10, os.cpu_count() or 1))  # each builds
 
 

@@ -27,6 +27,18 @@ def test_mla_decode_has_tensor_cores_no_spills_and_no_copy_of_the_cache(name, ke
     assert report.temp_bytes < workload.kv_bytes / 8
 
 
+@pytest.mark.machine_code
+@on_both_backends
+@pytest.mark.parametrize("name", ["mla-prefill", "unabsorbed", "local-prefill"])
+def test_the_prefills_main_loops_have_tensor_cores_and_no_spills(name, kernels):
+    """Triton's wide tile with ranges keeps one address in local memory, outside its main loop."""
+    workload = MODEL_WORKLOADS[name]
+    report = offline.report(functools.partial(workload.attend, backend=kernels), *workload.shapes())
+    narrow, wide = [kernel for kernel in report.kernels if kernel.name.startswith(ATTENTION[kernels])]
+    assert narrow.main_loop and wide.main_loop and not wide.main_loop.keys() & {"LDL", "STL"}
+    assert narrow.spill_bytes == 0 and wide.spill_bytes <= (8 if (name, kernels) == ("local-prefill", "triton") else 0)
+
+
 @on_both_backends
 @pytest.mark.parametrize("name", MODEL_WORKLOADS)
 def test_no_sm_has_a_tenth_more_than_the_mean(name, kernels):

@@ -83,7 +83,7 @@ def _load_blocks(spec: MosaicSpec, in_refs: Operands, half: Half, pipeline: Pipe
     layer, layer_exists = locate_layer(spec, in_refs)
     num_pages = jnp.where(layer_exists, jnp.uint32(spec.pool.num_pages), jnp.uint32(0))
     axes = spec.pool.axes if spec.paged else ("token", "head", "dim")
-    source_ref = in_refs.v if half.array else in_refs.k
+    source_ref: Ref = in_refs.v if half.array else in_refs.k
     kv_index = int(half.offset > 0)  # where an axis tells the halves apart
     first_column = half.offset if spec.pool.kv_axis == -1 else 0
     part_width = _part_width(spec, half)

@@ -91,7 +91,7 @@ def attention_kernel(
             if K_TAIL is not None:
                 q_tail *= factor
         q = q.to(S.dot_dtype)
-        if K_TAIL is not None:
+        if q_tail is not None:
             q_tail = q_tail.to(S.dot_dtype)
         tokens = (piece.first_row + tile) // S.group
         positions, first_base = tokens + piece.position_offset, None
@@ -114,7 +114,7 @@ def attention_kernel(
         shared_end = tl.where(sign > 0, shared_end, 0)
 
         if Table is not None:
-            pages_of = Table + request.to(tl.int64) * table_width
+            pages_of = Table + request.to(tl.uint32).to(tl.int64) * table_width  # unsigned is shorter
         else:
             pages_of = tl.load(KeyStarts + request)
         # Found again for each piece, or the layer's offset would hold registers throughout, and spill.
@@ -251,8 +251,8 @@ def _locate_keys(
 @triton.jit
 def _locate_head(Pool: tl.tensor, first_row: tl.tensor, kv_head: tl.tensor, PART: tl.constexpr) -> tl.tensor:
     """The addresses of its columns for the layer's first slot."""
-    offset = first_row * PART.row_width + kv_head.to(tl.int64) * PART.head_stride + PART.column
-    return Pool + offset + tl.arange(0, PART.block_width)[None, :]
+    row = first_row + kv_head.to(tl.int64) * (PART.head_stride // PART.row_width)
+    return Pool + (row * PART.row_width + PART.column) + tl.arange(0, PART.block_width)[None, :]
 
 
 @triton.jit

@@ -62,9 +62,8 @@ def in_head(mask: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 @triton.jit
 def head_columns(Heads: tl.tensor, index: tl.tensor, PART: tl.constexpr) -> tl.tensor:
     """The addresses of some columns of the heads at `index`, in an array that is seen as `[n, D]`."""
-    return (
-        Heads + index.to(tl.int64)[:, None] * PART.head_width + (PART.first + tl.arange(0, PART.block_width))[None, :]
-    )
+    columns = PART.first + tl.arange(0, PART.block_width)
+    return Heads + index.to(tl.int64)[:, None] * PART.head_width + columns[None, :]
 
 
 @triton.jit
