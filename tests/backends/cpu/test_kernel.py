@@ -12,7 +12,7 @@ import pytest
 
 import jaxattn as ja
 from jaxattn.backends.cpu import build
-from tests.cases import BF16, E4M3, E5M2, F16, F32, Case, bits
+from tests.cases import BF16, E4M3, E5M2, F16, F32, Case, LatentCase, bits
 from tests.trees import path_by_path, random_trees
 
 # Each is built on any CPU. Between them they have the tile shapes of NEON, AVX2 and AVX-512, and both kinds of product.
@@ -65,6 +65,12 @@ class TestEachBuild:
         case.check("cpu", **options)
         mask, paths = random_trees(case, 16)
         case.compare(case.paged("cpu", tree_mask=mask, **options), path_by_path(case, paths, **options))
+
+    @pytest.mark.parametrize(("dtype", "kv_axis"), [(BF16, -1), (F32, None)], ids=str)
+    def test_latents_under_ranges(self, dtype, kv_axis):
+        """From 8 to 560 rows, which take narrow tiles and both heights of panel."""
+        case = LatentCase([*LENGTHS, (2, 1100), (4, 130)], heads=8, dim=40, rope_dim=8, dtype=dtype, kv_axis=kv_axis)
+        case.check("cpu", key_ranges=case.batch().key_ranges(len(case.q), chunk=4195))
 
     @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
     @pytest.mark.parametrize("heads", [1, 40], ids=["narrow", "wide"])

@@ -169,6 +169,7 @@ void attend_with(const Call& call, Tile& tile, int split) {
     call.locate(tile.request, kv_head, some_keys, k_rows, v_rows);
     joiner.join(k_rows, v_rows, some_keys.size());
     block.read(k_rows, v_rows, some_keys.size());
+    if (call.latent) block.expect_latents(tile.request, {some_keys.end, std::min(some_keys.end + kKeys, keys.end)});
     for (Panel<Block>& panel : panels) panel.step(some_keys, block);
   }
   for (const Panel<Block>& panel : panels) panel.deliver(tile, split);

@@ -31,6 +31,14 @@ class FloatBlock {
     }
   }
 
+  // The next block's. With as few rows as MLA decode has, waiting for them would show, so `weigh` fetches them.
+  void expect_latents(int request, Range keys) {
+    const char* unused[kKeys];
+    call_.locate(request, 0, keys, unused, expected_);
+    num_expected_ = keys.size();
+    num_fetched_ = 0;
+  }
+
   // It also writes some scores next to those that are used.
   void score(const Numbers* q, Range used, Numbers* scores) const {
     for (int key = used.begin / kStrip * kStrip; key < used.end; key += kStrip) {
@@ -38,10 +46,11 @@ class FloatBlock {
     }
   }
 
-  void weigh(const Numbers* weights, Range used, Numbers* weighted) const {
+  void weigh(const Numbers* weights, Range used, Numbers* weighted) {
     const float* values = scalars(&(v_.empty() ? k_ : v_)[used.begin * v_pitch_].first);
     int d = 0;
     for (; d + kStrip <= call_.v.width; d += kStrip) {
+      fetch_one_latent();
       multiply<kStrip, true>(values + d, 1, v_pitch_ * kChunk, weights + used.begin, used.size(), weighted + d);
     }
     for (; d < call_.v.width; d += 2) {
@@ -50,6 +59,11 @@ class FloatBlock {
   }
 
  private:
+  void fetch_one_latent() {
+    const char* latent = num_fetched_ < num_expected_ ? expected_[num_fetched_++] : nullptr;
+    if (latent) prefetch(latent, call_.k.width * bytes_of(call_.kv_format));
+  }
+
   // For i < Strip, sets or adds to `c[i]` the sum over j < depth of `a[i * outer + j * inner] * b[j]`.
   template <int Strip, bool Add>
   static INLINE void multiply(const float* a, int64_t outer, int64_t inner, const Numbers* b, int depth, Numbers* c) {
@@ -68,7 +82,9 @@ class FloatBlock {
 
   const Call& call_;
   const int k_pitch_, v_pitch_;
-  std::vector<Chunk> k_, v_;
+  std::vector<Chunk> k_, v_;  // latents have no `v_`
+  const char* expected_[kKeys];
+  int num_expected_ = 0, num_fetched_ = 0;
 };
 
 }  // namespace jaxattn::wide

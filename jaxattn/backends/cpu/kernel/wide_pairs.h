@@ -48,6 +48,8 @@ class PairBlock {
     }
   }
 
+  void expect_latents(int, Range) {}  // `read` fetches ahead by itself
+
   // It also writes some scores next to those that are used.
   void score(const Numbers* q, Range used, Numbers* scores) const {
     int depth = k_chunks_ * kLanes;
