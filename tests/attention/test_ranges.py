@@ -66,3 +66,18 @@ def test_run_time_checks_name_a_bad_range_and_spare_the_pages_before_the_ranges(
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_changing_lengths_ranges_and_scales_compile_nothing(compilations):
+    """With q = 0 and latent `j` holding `j`, a row gives the middle of its range."""
+    latent = np.arange(40, dtype=F32)[:, None].repeat(16, axis=1)
+    cache = ja.LatentCache.zeros(5, 8, latent_dim=16, rope_dim=8, dtype=F32).write(latent, latent[:, :8], range(40))
+    q = np.zeros((2, 1, 16), F32), np.zeros((2, 1, 8), F32)
+    for length in range(1, 41):
+        count = 1 + length % 2
+        batch = ja.Batch.from_lengths([1] * count, [length] * count, [range(5)] * count, max_requests=2)
+        out = ja.mla_attention(*q, cache, batch, scale=1 / length, key_ranges=batch.key_ranges(2, chunk=16))
+        middle = ((length - 1) // 16 * 16 + length - 1) / 2
+        np.testing.assert_allclose(np.asarray(out)[:, 0, 0], [middle, middle * (count - 1)], rtol=1e-6)
+        assert length == 1 or not compilations
+        compilations.clear()
