@@ -10,7 +10,8 @@ from jaxattn.bridge import calls, hf_packing, streams
 from jaxattn.bridge.hf_latent import UpProjection
 from jaxattn.bridge.hf_mask import ModelMask, mask_of
 from jaxattn.bridge.hf_pages import CHANGED, NO_MASK, owner_of
-from jaxattn.bridge.hf_sight import RowOrder, bucket, rows_of
+from jaxattn.bridge.hf_sight import RowOrder, rows_of
+from jaxattn.core.rules import power_of_two
 
 # Keywords that would change the result. Models pass on many others, such as `use_cache`, which do not.
 _UNSUPPORTED = (
@@ -82,7 +83,7 @@ def _check_unpaged(mask: ModelMask, query: torch.Tensor, key: torch.Tensor, valu
 
 def _unpaged(mask: ModelMask, key: torch.Tensor, value: torch.Tensor) -> Attend:
     keys = RowOrder.of(mask.real)
-    order = torch.nn.functional.pad(keys.order, (0, bucket(len(keys.order)) - len(keys.order)))
+    order = torch.nn.functional.pad(keys.order, (0, power_of_two(len(keys.order)) - len(keys.order)))
     k, v = rows_of(key.to(value.dtype))[order], rows_of(value)[order]
     return lambda q, starts, **options: calls.varlen_attention(q, k, v, starts, keys.starts, **options)
 

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import torch
 
+from jaxattn.core.rules import power_of_two
+
 _BLOCK = 1 << 24  # entries of a mask that are evaluated at once
 
 type Rule = Callable[[range], torch.Tensor]
@@ -35,11 +37,6 @@ class Sight:
 def rows_of(x: torch.Tensor) -> torch.Tensor:
     """From `[B, H, L, D]` to `[B * L, H, D]`."""
     return x.transpose(1, 2).flatten(0, 1)
-
-
-def bucket(length: int) -> int:
-    """The next power of two, so that few lengths are compiled."""
-    return 1 << (length - 1).bit_length()
 
 
 def of_rule(rule: Rule, columns: range, real: torch.Tensor, window: int | None) -> Sight:
@@ -79,5 +76,5 @@ def _of_bits(rule: Rule, blocks: list[range], real: torch.Tensor) -> Sight:
     real_first = (~real).byte().argsort(dim=1, stable=True)[:, None]
     seen = torch.cat([(rule(block) & real[:, None]).take_along_dim(real_first, dim=2) for block in blocks], dim=1)
     queries = RowOrder.of(seen.any(2))
-    spare = bucket(real.shape[1]) - real.shape[1]
+    spare = power_of_two(real.shape[1]) - real.shape[1]
     return Sight(queries, {"mask": torch.nn.functional.pad(seen.flatten(0, 1)[queries.order], (0, spare))})

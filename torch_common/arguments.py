@@ -121,13 +121,8 @@ def storage(
 
 def latent_storage(cache: Any, latent_dim: int, dtype: Any, cache_scale: Any, layer: Any) -> Storage:
     first, second = _tensor_or_pair("cache", cache, ("latent", "rope"))
-    latent_dim, columns = rules.count("latent_dim", latent_dim, minimum=1), first.shape[-1]
-    if second is None and columns <= latent_dim:
-        raise ValueError(
-            f"cache's last axis must hold latent_dim={latent_dim} and the rope part, got shape {tuple(first.shape)}"
-        )
-    if second is not None and latent_dim not in (512, columns):
-        raise ValueError(f"latent_dim is {latent_dim}, but cache's latents have {columns} columns")
+    latent_dim = rules.count("latent_dim", latent_dim, minimum=1)
+    rules.check_latent_dim("cache", tuple(first.shape), latent_dim, is_pair=second is not None)
     number_format, scale = _number_format("cache", first.dtype, dtype), floats("cache_scale", cache_scale)
     return of_latents(first, second, number_format, latent_dim, scale, _layer(layer))
 
@@ -191,8 +186,7 @@ def check_key_width(name: str, x: torch.Tensor, cache: Storage) -> None:
 
 
 def latent_queries(q_latent: Any, q_rope: Any, scale: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    if scale is None:
-        raise TypeError("scale is required, because the absorbed sizes do not tell it; DeepSeek's is 192 ** -0.5")
+    rules.check_has_latent_scale(scale)
     q = tensor("q_latent", q_latent, "T, Hq, latent_dim", dtypes.QUERIES)
     return q, tensor("q_rope", q_rope, "T, Hq, rope_dim", (q.dtype,))
 

@@ -42,8 +42,7 @@ def latent_problem(
     **given: Any,
 ) -> Problem:
     checks.instance("cache", cache, LatentCache, see="LatentCache.wrap")
-    if given.get("scale") is None:
-        raise TypeError("scale is required, because the absorbed sizes do not tell it; DeepSeek's is 192 ** -0.5")
+    rules.check_has_latent_scale(given.get("scale"))
     q = checks.tensor("q_latent", q_latent, "T, Hq, latent_dim", QUERY_DTYPES)
     rope = checks.tensor("q_rope", q_rope, "T, Hq, rope_dim", [q.dtype])
     rules.check_latent_query_shapes(q.shape, rope.shape, cache.latent_dim, cache.rope_dim)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxattn.backends.registry import BackendName
 from jaxattn.cache import storage, transfer
 from jaxattn.cache.paged import PooledCache
-from jaxattn.core import checks
+from jaxattn.core import checks, rules
 from jaxattn.core.checks import Floats, Indices
 from jaxattn.core.pool import CACHE_DTYPES, FLOAT_DTYPES, LATENT, Pool, PoolData, first_array
 from jaxattn.core.serialisation import exportable
@@ -122,11 +122,8 @@ class LatentCache(PooledCache):
         stored, number_format = storage.parse_data(data, dtype, ("latent", "rope"))
         latent_dim, shape = checks.static_int("latent_dim", latent_dim, minimum=1), first_array(stored).shape
         is_pair = isinstance(stored, tuple)
-        if not is_pair and shape and shape[-1] <= latent_dim:
-            raise ValueError(f"data's last axis must hold latent_dim={latent_dim} and the rope part, got shape {shape}")
+        rules.check_latent_dim("data", shape, latent_dim, is_pair=is_pair)
         pool = Pool.of(stored, number_format, LATENT, None if is_pair else -1, latent_dim)
-        if latent_dim not in (512, pool.k.width):
-            raise ValueError(f"latent_dim is {latent_dim}, but data's latents have {pool.k.width} columns")
         sharding = storage.sharding_of(first_array(stored), pool, sharding)
         return cls(stored, storage.parse_scale(pool, "scale", scale), pool.k.width, pool.dtype, sharding)
 

@@ -22,6 +22,11 @@ type Window = tuple[int | None, int | None]
 type Shape = tuple[int, ...]
 
 
+def power_of_two(least: int) -> int:
+    """The smallest from `least` on. Padding a length to it keeps the compilations few."""
+    return 1 << max(least - 1, 0).bit_length()
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False (static under jax.jit), got {value!r}")
@@ -101,6 +106,19 @@ def check_width(name: str, width: int, *, least: int = 16, most: int = 512) -> N
 def check_latent_widths(latent_dim: int, rope_dim: int) -> None:
     check_width("latent_dim", latent_dim)
     check_width("rope_dim", rope_dim, least=8, most=128)
+
+
+def check_latent_dim(name: str, shape: Shape, latent_dim: int, *, is_pair: bool) -> None:
+    """`shape` is that of the one array, or of a pair's latents. For a pair, the default is passed over."""
+    if shape and not is_pair and shape[-1] <= latent_dim:
+        raise ValueError(f"{name}'s last axis must hold latent_dim={latent_dim} and the rope part, got shape {shape}")
+    if shape and is_pair and latent_dim not in (512, shape[-1]):
+        raise ValueError(f"latent_dim is {latent_dim}, but {name}'s latents have {shape[-1]} columns")
+
+
+def check_has_latent_scale(scale: Any) -> None:
+    if scale is None:
+        raise TypeError("scale is required, because the absorbed sizes do not tell it; DeepSeek's is 192 ** -0.5")
 
 
 def kv_axis_of(name: str, kv_axis: int | None, *, is_pair: bool) -> int | None:

@@ -12,7 +12,7 @@ from jaxattn.core import checks, rules
 from jaxattn.core.lengths import ordered, row_owners
 from jaxattn.core.pytrees import static_field
 from jaxattn.core.ragged import offsets
-from jaxattn.core.rules import Window
+from jaxattn.core.rules import Window, power_of_two
 from jaxattn.core.serialisation import exportable
 
 
@@ -63,10 +63,6 @@ class CustomMask:
         if not len(self.key_lens):
             return jnp.zeros((num_tokens, num_bytes), jnp.uint8)
         return _by_row(self, num_tokens, num_bytes, window)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
 
 
 def _as_bytes(flat: jax.Array | np.ndarray) -> jax.Array:

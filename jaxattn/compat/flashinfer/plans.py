@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxattn.cache.batch import Batch
 from jaxattn.compat.common import parse_dtype
-from jaxattn.compat.flashinfer.masks import CustomMask, power_of_two
+from jaxattn.compat.flashinfer.masks import CustomMask
 from jaxattn.compat.flashinfer.scoring import Scoring
 from jaxattn.core import checks, fp8, rules
 from jaxattn.core.metadata import check_offsets, first_true
 from jaxattn.core.pytrees import static_field
-from jaxattn.core.rules import check_width
+from jaxattn.core.rules import check_width, power_of_two
 from jaxattn.core.serialisation import exportable
 
 # An engine's buffer of page ids has room for its largest batch at the longest context. A table with a row of that
