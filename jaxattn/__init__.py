@@ -3,7 +3,7 @@
 from jaxattn import checkout as _checkout
 from jaxattn import driverless as _driverless
 from jaxattn import moved as _moved
-from jaxattn import quant
+from jaxattn import moe, quant
 from jaxattn.attention import (
     cascade_attention,
     explain,
@@ -28,6 +28,7 @@ __all__ = [
     "keep_path",
     "merge_states",
     "mla_attention",
+    "moe",
     "paged_attention",
     "quant",
     "swap_pages",

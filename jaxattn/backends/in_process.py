@@ -6,6 +6,7 @@ fields of the lowering context that JAX does not document, which tests/backends/
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,8 +22,6 @@ from jaxattn.core.pool import PoolData
 
 @dataclasses.dataclass(frozen=True)
 class InProcessBackend:
-    """Only the backend that is compiled is traced."""
-
     chosen: Backend
     elsewhere: Backend
 
@@ -35,43 +34,47 @@ class InProcessBackend:
     @functools.partial(jax.jit, static_argnums=0)
     @per_device
     def attend(self, plan: Any, problem: Problem) -> Result:
-        leaves, tree = jax.tree.flatten((plan, problem))
-        bind = functools.partial(_attention.bind, backend=self, tree=tree)
-        out, *lse = jax.custom_batching.sequential_vmap(lambda leaves: bind(*leaves))(leaves)
-        return out, lse[0] if lse else None
+        out = jax.ShapeDtypeStruct(problem.out_shape, problem.options.out_dtype)
+        lse = jax.ShapeDtypeStruct(problem.out_shape[:2], jnp.float32) if problem.options.return_lse else None
+        return either(self.chosen.attend, self._attend_elsewhere, (plan, problem), (out, lse), like=problem.q)
 
     def write(self, pages: Pages, k: jax.Array, v: jax.Array, slots: jax.Array) -> PoolData:
         return self.elsewhere.write(pages, k, v, slots)
 
-
-def _run_chosen(*leaves: Any, backend: InProcessBackend, tree: Any) -> list[jax.Array]:
-    return jax.tree.leaves(backend.chosen.attend(*jax.tree.unflatten(tree, leaves)))
-
-
-def _run_elsewhere(*leaves: Any, backend: InProcessBackend, tree: Any) -> list[jax.Array]:
-    _, problem = jax.tree.unflatten(tree, leaves)
-    return jax.tree.leaves(backend.elsewhere.attend(backend.elsewhere.plan(problem), problem))
+    def _attend_elsewhere(self, _: Any, problem: Problem) -> Result:
+        return self.elsewhere.attend(self.elsewhere.plan(problem), problem)
 
 
-def _types(*leaves: Any, backend: InProcessBackend, tree: Any) -> list[jax.core.ShapedArray]:
-    _, problem = jax.tree.unflatten(tree, leaves)
-    sharding = problem.q.sharding.update(spec=jax.sharding.PartitionSpec())
-    out = jax.core.ShapedArray(problem.out_shape, problem.options.out_dtype, sharding=sharding)
-    lse = jax.core.ShapedArray(problem.out_shape[:2], jnp.dtype(jnp.float32), sharding=sharding)
-    return [out, lse] if problem.options.return_lse else [out]
+def either(
+    kernel: Callable[..., Any], plain: Callable[..., Any], arguments: tuple, results: Any, *, like: jax.Array
+) -> Any:
+    """`kernel(*arguments)` or `plain(*arguments)`. Only the one that is compiled is traced.
+
+    `results` is a pytree of their shapes and dtypes. They are whole on each device of the mesh of `like`.
+    """
+    leaves, tree = jax.tree.flatten(arguments)
+    shapes, result_tree = jax.tree.flatten(results)
+    sharding = jax.typeof(like).sharding.update(spec=jax.sharding.PartitionSpec())
+    types = tuple(jax.core.ShapedArray(x.shape, x.dtype, sharding=sharding) for x in shapes)
+    bind = functools.partial(_choice.bind, kernel=kernel, plain=plain, tree=tree, types=types)
+    return jax.tree.unflatten(result_tree, jax.custom_batching.sequential_vmap(lambda leaves: bind(*leaves))(leaves))
 
 
-def _lower(context: mlir.LoweringRuleContext, *leaves: Any, **parameters: Any) -> Any:
+def _run(function: Callable[..., Any], tree: Any, *leaves: Any) -> list[jax.Array]:
+    return jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves)))
+
+
+def _lower(context: mlir.LoweringRuleContext, *leaves: Any, kernel: Any, plain: Any, tree: Any, types: Any) -> Any:
     module = context.module_context
     stays = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
-    # XLA cannot divide a kernel call, and would gather the cache for it. Inside `shard_map` there is no such count.
+    # XLA cannot divide a kernel call, and would gather its operands. Inside `shard_map` there is no such count.
     undivided = getattr(module.axis_context, "num_devices", 1) == 1
-    run = _run_chosen if stays and undivided else _run_elsewhere
-    return mlir.lower_fun(functools.partial(run, **parameters), multiple_results=True)(context, *leaves)
+    run = functools.partial(_run, kernel if stays and undivided else plain, tree)
+    return mlir.lower_fun(run, multiple_results=True)(context, *leaves)
 
 
-_attention = Primitive("jaxattn_in_process_attention")
-_attention.multiple_results = True
-_attention.def_impl(_run_chosen)
-_attention.def_abstract_eval(_types)
-mlir.register_lowering(_attention, _lower)
+_choice = Primitive("jaxattn_in_process")
+_choice.multiple_results = True
+_choice.def_impl(lambda *leaves, kernel, tree, **_: _run(kernel, tree, *leaves))
+_choice.def_abstract_eval(lambda *leaves, types, **_: list(types))
+mlir.register_lowering(_choice, _lower)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxattn.core import checks, indexing, rules
@@ -105,25 +105,14 @@ class CacheSharding:
 
     def map(self, fn: Callable[..., Any], out_specs: Any, *pairs: tuple[Any, Any]) -> Any:
         """`fn` on each device's part of each `(pytree, specs)`."""
-        explicit = {
-            n for n, t in zip(self.mesh.axis_names, self.mesh.axis_types, strict=True) if t == AxisType.Explicit
-        }
-
-        def placed(spec: P, tree: Any) -> Any:
-            """On explicit axes, `shard_map` takes only arguments that are divided as it asks."""
-            kept = P(*(tuple(name for name in names(axes) if name in explicit) or None for axes in spec))
-            tree = jax.tree.map(pin, tree)
-            return jax.sharding.reshard(tree, NamedSharding(self.mesh, kept)) if explicit else tree
 
         def pin(x: Any) -> Any:
             """Left to itself, XLA would divide a host's indices for this call, and then gather them for the next."""
             from_host = checks.is_traced(x) and x.dtype == jnp.int32 and jax.typeof(x).sharding.mesh.empty
-            constrain = jax.sharding.reshard if explicit else lax.with_sharding_constraint
+            constrain = jax.sharding.reshard if self.mesh.explicit_axes else lax.with_sharding_constraint
             return constrain(x, NamedSharding(self.mesh, P())) if from_host and self.requests else x
 
-        specs = tuple(spec for _, spec in pairs)
-        mapped = jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False)
-        return mapped(*jax.tree.map(placed, specs, tuple(tree for tree, _ in pairs)))
+        return map_parts(self.mesh, fn, out_specs, *((jax.tree.map(pin, tree), specs) for tree, specs in pairs))
 
     def check_batch(self, pool: Pool, num_tokens: int | None, starts: np.ndarray, *requests: np.ndarray) -> None:
         """Each request's rows and pages must be within its devices' reach. `requests`: the lengths and the table."""
@@ -153,6 +142,19 @@ class CacheSharding:
 
 def names(axes: Axes) -> tuple[str, ...]:
     return () if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
+
+
+def map_parts(mesh: Mesh, fn: Callable[..., Any], out_specs: Any, *pairs: tuple[Any, Any]) -> Any:
+    """`jax.shard_map` over `(pytree, specs)` pairs, on automatic and explicit axes alike."""
+
+    def placed(spec: P, tree: Any) -> Any:
+        """On explicit axes, `shard_map` takes only arguments that are divided as it asks."""
+        kept = P(*(tuple(name for name in names(axes) if name in mesh.explicit_axes) or None for axes in spec))
+        return jax.sharding.reshard(tree, NamedSharding(mesh, kept)) if mesh.explicit_axes else tree
+
+    specs = tuple(spec for _, spec in pairs)
+    mapped = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=out_specs, check_vma=False)
+    return mapped(*jax.tree.map(placed, specs, tuple(tree for tree, _ in pairs)))
 
 
 def gather_kv(

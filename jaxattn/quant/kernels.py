@@ -69,7 +69,7 @@ def fp4_kernel(
     for i in range(S.steps):
         step = tl.program_id(1) * S.steps + i
         a, b = _bytes(A, a_rows, step, S.tile_k // 2, S.k // 2), _bytes(B, b_rows, step, S.tile_k // 2, S.k // 2)
-        a_scales, b_scales = _swizzled(AScales, a_rows, step, S), _swizzled(BScales, b_rows, step, S)
+        a_scales, b_scales = swizzled_scales(AScales, a_rows, step, S), swizzled_scales(BScales, b_rows, step, S)
         if S.native:
             if S.block == 16:
                 a_scales = a_scales.to(tl.float8e4nv, bitcast=True)
@@ -77,8 +77,8 @@ def fp4_kernel(
             sums = tl.dot_scaled(a, a_scales, _E2M1, tl.trans(b), b_scales, _E2M1, sums)
         else:
             # The order of a sum does not matter, so the even and the odd values need not be interleaved again.
-            a_even, a_odd = _e2m1(a, a_scales, S)
-            b_even, b_odd = _e2m1(b, b_scales, S)
+            a_even, a_odd = decode_e2m1(a, a_scales, S)
+            b_even, b_odd = decode_e2m1(b, b_scales, S)
             sums = tl.dot(a_odd, tl.trans(b_odd), tl.dot(a_even, tl.trans(b_even), sums))
     _store(Out, sums * tl.load(Alpha), first_a, first_b, S)
 
@@ -105,22 +105,22 @@ def _rows(first: tl.tensor, TILE: tl.constexpr, COUNT: tl.constexpr) -> tl.tenso
 @triton.jit
 def _bytes(X: tl.tensor, rows: tl.tensor, step: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     columns = step * TILE + tl.arange(0, TILE)[None, :]
-    return _load(X + rows[:, None] * WIDTH + columns, columns, TILE, WIDTH)
+    return load_columns_within(X + rows[:, None] * WIDTH + columns, columns, TILE, WIDTH)
 
 
 @triton.jit
-def _swizzled(Scales: tl.tensor, rows: tl.tensor, step: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def swizzled_scales(Scales: tl.tensor, rows: tl.tensor, step: tl.tensor, S: tl.constexpr) -> tl.tensor:
     TILE: tl.constexpr = S.tile_k // S.block
     WIDTH: tl.constexpr = S.k // S.block
     columns = step * TILE + tl.arange(0, TILE)[None, :]
     starts = rows // 128 * ((WIDTH + 3) // 4 * 512) + rows % 32 * 16 + rows % 128 // 32 * 4
     RUN: tl.constexpr = min(TILE, 4)  # scales of a row that are next to each other
     offsets = tl.max_contiguous(tl.multiple_of(columns // 4 * 512 + columns % 4, (1, RUN)), (1, RUN))
-    return _load(Scales + starts[:, None] + offsets, columns, TILE, WIDTH)
+    return load_columns_within(Scales + starts[:, None] + offsets, columns, TILE, WIDTH)
 
 
 @triton.jit
-def _load(pointers: tl.tensor, columns: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def load_columns_within(pointers: tl.tensor, columns: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     if WIDTH % TILE == 0:  # noqa: SIM108
         values = tl.load(pointers)
     else:
@@ -150,7 +150,7 @@ def _e4m3(data: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _e2m1(data: tl.tensor, scales: tl.tensor, S: tl.constexpr) -> tuple:
+def decode_e2m1(data: tl.tensor, scales: tl.tensor, S: tl.constexpr) -> tuple:
     """`code * scale` for the low and the high halves of the bytes. It is exact in 16 bits."""
     if S.block == 16:
         factors = fp8.decode(scales, False, S.capability)

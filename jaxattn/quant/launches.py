@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxattn.backends.target import Gpu
 from jaxattn.backends.triton.launch import Launch
+from jaxattn.core.rules import power_of_two
 from jaxattn.quant import kernels
 from jaxattn.quant.common import F32
 
@@ -83,7 +84,7 @@ def fp4(
 
 
 def _fitted(rows: int) -> int:
-    return max(16, 1 << (rows - 1).bit_length())
+    return max(16, power_of_two(rows))
 
 
 def _run(
@@ -133,12 +134,15 @@ def _run(
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )
+    parts = run_launch(launch, gpu)["Out"]
+    return parts[0] if splits == 1 else parts.sum(0).astype(dtype)
+
+
+def run_launch(launch: Launch, gpu: Gpu | None) -> dict[str, jax.Array]:
     if gpu is None:
         from jaxattn.backends.interpret import triton as interpreter
 
-        parts = interpreter.run(launch)["Out"]
-    else:
-        from jaxattn.backends.triton import cuda
+        return interpreter.run(launch)
+    from jaxattn.backends.triton import cuda
 
-        parts = cuda.run(launch, gpu)["Out"]
-    return parts[0] if splits == 1 else parts.sum(0).astype(dtype)
+    return cuda.run(launch, gpu)

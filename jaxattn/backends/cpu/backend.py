@@ -18,7 +18,7 @@ from jaxattn.core.lengths import Lengths
 from jaxattn.core.placement import per_device
 from jaxattn.core.pool import Half, PoolData
 
-_FORMATS = (*map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)), fp8.E4M3, fp8.E5M2)  # as `Format` in formats.h
+FORMATS = (*map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)), fp8.E4M3, fp8.E5M2)  # as `Format` in formats.h
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _attend(requests: jax.Array, problem: Problem) -> tuple[jax.Array, jax.Array
     results = jax.ShapeDtypeStruct(problem.out_shape, options.out_dtype), jax.ShapeDtypeStruct(q.shape[:2], jnp.float32)
     out, lse = jax.ffi.ffi_call(build.TARGET, results, vmap_method="sequential")(
         *(np.zeros(0, np.float32) if x is None else x for x in operands),
-        formats=np.array([_FORMATS.index(dtype) for dtype in (q.dtype, pool.dtype, options.out_dtype)], np.int64),
+        formats=np.array([FORMATS.index(dtype) for dtype in (q.dtype, pool.dtype, options.out_dtype)], np.int64),
         k_geometry=_geometry(keys),
         v_geometry=_geometry(pool.v),
         latent=pool.latent,

@@ -19,7 +19,9 @@ import jaxlib
 
 from jaxattn.backends.folder import cache_folder
 
-TARGET = "jaxattn_attention"  # the function's name, in the library and for XLA
+# The functions' names, in the library and for XLA.
+TARGET = "jaxattn_attention"
+GROUPED_TARGET = "jaxattn_grouped_product"
 SOURCES = Path(__file__).with_name("kernel")
 
 _FLAGS = (
@@ -55,7 +57,8 @@ def _register() -> str | None:
         return str(error)
     except OSError as error:
         return f"its kernel cannot be built or loaded ({error})"
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library[TARGET]), platform="cpu")
+    for name in TARGET, GROUPED_TARGET:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return None
 
 

@@ -1,10 +1,6 @@
-// The function that XLA calls: it reads the arguments, and shares the tasks among XLA's own threads.
-#include <condition_variable>
-#include <mutex>
-#include <new>
-
+// The function that XLA calls for attention: it reads the arguments, and shares the tasks among XLA's own threads.
+#include "threads.h"
 #include "tiles.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace jaxattn {
 namespace {
@@ -12,48 +8,6 @@ namespace {
 namespace ffi = xla::ffi;
 
 constexpr int64_t kScoresPerThread = 8192;  // with less to do, a thread takes longer to wake than it saves
-
-// The caller works too, and then waits only for tasks that have begun. So a busy pool delays nothing, and cannot
-// deadlock. A helper that starts after the call has ended finds no task, and touches nothing but this object.
-class Queue {
- public:
-  Queue(const Call& call, std::vector<Task> tasks) : call_(call), tasks_(std::move(tasks)) {}
-
-  void work() {
-    for (size_t i = next_++; i < tasks_.size(); i = next_++) {
-      bool succeeded = run(tasks_[i]);
-      std::lock_guard lock(mutex_);
-      out_of_memory_ |= !succeeded;
-      if (++num_ended_ == tasks_.size()) all_ended_.notify_one();
-    }
-  }
-
-  void wait() {
-    std::unique_lock lock(mutex_);
-    all_ended_.wait(lock, [&] { return num_ended_ == tasks_.size(); });
-    if (out_of_memory_) throw std::bad_alloc();
-  }
-
- private:
-  bool run(const Task& task) {
-    try {
-      auto attend = task.tile->narrow ? narrow::attend : wide::attend;
-      attend(call_, *task.tile, task.split);
-      task.tile->end_split();
-      return true;
-    } catch (const std::bad_alloc&) {
-      return false;
-    }
-  }
-
-  const Call& call_;
-  const std::vector<Task> tasks_;
-  std::atomic<size_t> next_ = 0;
-  std::mutex mutex_;
-  std::condition_variable all_ended_;
-  size_t num_ended_ = 0;
-  bool out_of_memory_ = false;
-};
 
 void run(const Call& call, ffi::ThreadPool& pool) {
   // The requests' rows are adjacent, so padding can only come before them and after them.
@@ -65,16 +19,12 @@ void run(const Call& call, ffi::ThreadPool& pool) {
   std::vector<Task> tasks = make_tasks(tiles);
   int64_t scores = 0;
   for (const Task& task : tasks) scores += task.scores;
-  int64_t threads = std::min({pool.num_threads(), static_cast<int64_t>(tasks.size()), scores / kScoresPerThread});
-
-  auto queue = std::make_shared<Queue>(call, std::move(tasks));
-  try {
-    for (int64_t i = 1; i < threads; ++i) pool.Schedule([queue] { queue->work(); });
-  } catch (const std::bad_alloc&) {
-    // Fewer threads do the work. Leaving now would free the tiles under those that have started.
-  }
-  queue->work();
-  queue->wait();
+  share(pool, scores / kScoresPerThread, tasks.size(), [&](size_t i) {
+    const Task& task = tasks[i];
+    auto attend = task.tile->narrow ? narrow::attend : wide::attend;
+    attend(call, *task.tile, task.split);
+    task.tile->end_split();
+  });
 }
 
 using Buffer = ffi::AnyBuffer;

@@ -5,7 +5,7 @@
 
 namespace jaxattn {
 
-enum class Format : int64_t { kFloat32, kBfloat16, kFloat16, kE4m3, kE5m2 };  // as `_FORMATS` in backend.py
+enum class Format : int64_t { kFloat32, kBfloat16, kFloat16, kE4m3, kE5m2 };  // as `FORMATS` in backend.py
 
 constexpr int bytes_of(Format format) {
   return format == Format::kFloat32 ? 4 : format == Format::kBfloat16 || format == Format::kFloat16 ? 2 : 1;
