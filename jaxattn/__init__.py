@@ -2,8 +2,8 @@
 
 from jaxattn import checkout as _checkout
 from jaxattn import driverless as _driverless
-from jaxattn import moved as _moved
 from jaxattn import moe, quant
+from jaxattn import moved as _moved
 from jaxattn.attention import (
     cascade_attention,
     explain,
