@@ -44,6 +44,8 @@ def pytest_generate_tests(metafunc):
         if not metafunc.definition.get_closest_marker("floor"):  # `make test` has time only for that sample
             marks["triton-interpret"] = pytest.mark.long
         names = chosen_backends(metafunc.config)
+        if metafunc.definition.get_closest_marker("experts"):
+            names = [name for name in names if not name.startswith("mosaic")]
         metafunc.parametrize("backend", [pytest.param(name, marks=marks.get(name, ())) for name in names])
 
 

@@ -1,4 +1,4 @@
-"""Fused mixtures of experts. Routing is data, so one compilation serves every batch of a shape, and no token is dropped.
+"""Fused mixtures of experts. Routing is data, so one compilation serves each shape, and no token is dropped.
 
 `T` counts the tokens and `E` the experts. `H` is the hidden size, and `I` an expert's intermediate size.
 """

@@ -50,7 +50,7 @@ def experts(
         weights: The weight of each pick, `[T, k]`.
         activation: With the gate `g` and the up projection `u`, `"swiglu"` is `g * sigmoid(alpha * g) * (u + beta)` and
             `"geglu"` is `gelu(g) * u`. `"geglu_tanh"` approximates that by a tanh, and `"relu2"` is `max(u, 0) ** 2`.
-        order: The order of the rows of `w_in`. `"gate_up"` has all of the gate's first, and `"up_gate"` is FlashInfer's.
+        order: The order of the rows of `w_in`. `"gate_up"` has the gate's first, and `"up_gate"` is FlashInfer's.
             `"gate_up_interleaved"`, which is gpt-oss', and `"up_gate_interleaved"` alternate them.
         bias_in: What is added to the first product, `[E, 2I]`, in the order of the rows of `w_in`.
         bias_out: What is added to the second, `[E, H]`, before it is weighed.

@@ -38,7 +38,7 @@ class Matrices:
         return count, rows, 2 * columns if self.is_fp4 else columns
 
     def stored_rows(self, order: str = "gate_up") -> np.ndarray | None:
-        """Where each row is stored, for the gate's rows and then the up projection's. None if they are in that order."""
+        """Where each row is stored, for the gate's rows and then the up projection's. None if that is their order."""
         count = self.shape[1]
         rows = np.arange(count, dtype=np.int32)
         if order.endswith("interleaved"):

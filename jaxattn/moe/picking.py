@@ -27,7 +27,7 @@ class RoutingRule:
 
 def route(rule: RoutingRule, logits: jax.Array, bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     logits = logits.astype(jnp.float32)
-    scores = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid, "none": jnp.asarray}[rule.scoring](logits)  # type: ignore[operator]
+    scores = _scores(rule.scoring, logits)
     merit = logits if rule.by_logits else scores
     if bias is not None:
         merit += bias.astype(jnp.float32)
@@ -41,6 +41,12 @@ def route(rule: RoutingRule, logits: jax.Array, bias: jax.Array | None) -> tuple
     return ids, weights * rule.scale
 
 
+def _scores(scoring: Scoring, logits: jax.Array) -> jax.Array:
+    if scoring == "softmax":
+        return jax.nn.softmax(logits)
+    return jax.nn.sigmoid(logits) if scoring == "sigmoid" else logits
+
+
 def _in_best_groups(rule: RoutingRule, merit: jax.Array) -> jax.Array:
     runs = merit.reshape(len(merit), rule.groups, -1)
     _, best_two = lax.top_k(_ranks(runs), 2)
@@ -50,6 +56,6 @@ def _in_best_groups(rule: RoutingRule, merit: jax.Array) -> jax.Array:
 
 
 def _ranks(x: jax.Array) -> jax.Array:
-    """int32 in the order of float32, with any NaN on top. All are above INT32_MIN, which marks what cannot be picked."""
+    """int32 in the order of float32, with any NaN on top. None is INT32_MIN, which marks what cannot be picked."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
     return jnp.where(jnp.isnan(x), INT32_MAX, jnp.where(bits < 0, -(bits & INT32_MAX), bits))

@@ -103,8 +103,8 @@ class QuantizedWeights(Matrices):
 
         Args:
             values: The codes, as uint8 `[E, N, K / 2]`, or `[E, N, K / 32, 16]` like gpt-oss' `_blocks`.
-            block_scales: The scales, as e8m0 or its bytes. They are `[E, N, K / 32]` in the linear layout, like gpt-oss'
-                `_scales`.
+            block_scales: The scales, as e8m0 or its bytes. They are `[E, N, K / 32]` in the linear layout, like
+                gpt-oss' `_scales`.
             scale: A further factor, as for `fp8`.
             scale_layout: As for `nvfp4`.
             shuffle: As for `fp8`.

@@ -12,8 +12,8 @@ from jaxattn.moe.layer import ExpertLayer
 from jaxattn.moe.matrices import Matrices
 
 # `multiply(w, x, sources, starts)` is float32 `[len(sources), N]`. Row `i` is `x[sources[i]]` times the matrix of the
-# group `g` with `starts[g] <= i < starts[g + 1]`, or 0 if there is none. Block scales are applied, but no other, and the
-# columns are in the order in which the matrix's rows are stored.
+# group `g` with `starts[g] <= i < starts[g + 1]`, or 0 if there is none. Block scales are applied, but no other, and
+# the columns are in the order in which the matrix's rows are stored.
 type GroupedProduct = Callable[[Matrices, jax.Array, jax.Array, jax.Array], jax.Array]
 
 

@@ -204,7 +204,9 @@ def _cast(source: Any, dtype: Any, *_: Any) -> Any:
 
 
 def _dot(a: Any, b: Any, c: Any, *_: Any) -> Any:
-    return _Handle(np.matmul(_numbers(a), _numbers(b), dtype=np.float32) + c.data, c.dtype.scalar)
+    """In float32, BLAS would round a sum according to its place in the tile, which a GPU does not."""
+    product = np.matmul(_numbers(a), _numbers(b), dtype=np.float64)
+    return _Handle(product.astype(np.float32) + c.data, c.dtype.scalar)
 
 
 def _dot_scaled(a: Any, a_scales: Any, a_format: Any, b: Any, b_scales: Any, b_format: Any, *rest: Any) -> Any:
