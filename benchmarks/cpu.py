@@ -1,5 +1,5 @@
 """Attention on this CPU, beside Torch's gather plus SDPA, OpenVINO and the machine's limits; MLA; chunks; cascade;
-and the bridge.
+the bridge; and a mixture of experts.
 
 Run `python -m benchmarks.cpu`. It exits with status 1 if a target is missed. `make bench-peer` adds OpenVINO.
 """
@@ -17,7 +17,7 @@ import jax
 import torch
 
 import jaxattn as ja
-from benchmarks import cpu_chart, cpu_models, openvino_baseline
+from benchmarks import cpu_chart, cpu_models, cpu_moe, openvino_baseline
 from benchmarks.cpu_rivals import measure, ours
 from benchmarks.cpu_targets import IN_THE_MEAN, Times, Verdict, verdicts
 from benchmarks.cpu_timing import FEWEST_ROUNDS, MOST_ROUNDS, cold_medians
@@ -34,7 +34,7 @@ ENVIRONMENT = {
 }
 DTYPES = ("bfloat16", "float32")
 BACKENDS: tuple[ja.BackendName, ...] = ("cpu", "xla")
-PARTS = ("kernels", "scaling", "mla", "chunks", "cascade", "bridge")
+PARTS = ("kernels", "scaling", "mla", "chunks", "cascade", "bridge", "moe")
 
 
 def compare(names: Sequence[str], dtype: str, rounds: int | None) -> list[Times]:
@@ -174,8 +174,8 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
-def main() -> int:
-    args = parse()
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse(argv)
     if not ENVIRONMENT.items() <= os.environ.items():
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | ENVIRONMENT)
     print(f"{machine()}; {versions()}")
@@ -200,6 +200,8 @@ def main() -> int:
         met += [cascade(args.rounds or MOST_ROUNDS, backend) for backend in BACKENDS]
     if "bridge" in args.parts:
         met += [bridging(args.rounds or MOST_ROUNDS, backend) for backend in BACKENDS]
+    if "moe" in args.parts:
+        met += [report(*cpu_moe.compare(dtype, args.rounds)) for dtype in DTYPES]
     return 0 if all(met) else 1
 
 

@@ -44,18 +44,23 @@ GROUPS = {
         Task("trees", "gpu_drafts.trees", "mosaic", 35),
     ],
     "bridge": [
-        Task("bridge", "gpu_tests.bridge", None, 80, needs_torch_on_gpu=True),
-        Task("flashinfer_parity", "gpu_tests.flashinfer_parity", None, 100, needs_torch_on_gpu=True),
+        Task("bridge", "gpu_tests.bridge", None, 70, needs_torch_on_gpu=True),
+        Task("flashinfer_parity", "gpu_tests.flashinfer_parity", None, 90, needs_torch_on_gpu=True),
+    ],
+    "moe": [
+        Task("moe_conformance", "gpu_tests.moe_conformance", "triton", 45),
+        Task("moe", "gpu_moe.timings", "triton", 65, needs_torch_on_gpu=True),
+        Task("moe_parity", "gpu_tests.moe_parity", None, 30, needs_torch_on_gpu=True),
     ],
     "quant": [
-        Task("quant", "gpu_quant.quant", None, 60, needs_torch_on_gpu=True),
-        Task("quant_flashinfer", "gpu_quant.quant_flashinfer", None, 60, needs_torch_on_gpu=True),
+        Task("quant", "gpu_quant.quant", None, 45, needs_torch_on_gpu=True),
+        Task("quant_flashinfer", "gpu_quant.quant_flashinfer", None, 45, needs_torch_on_gpu=True),
     ],
     "tune": [
-        Task("check", "gpu_tune.check", "mosaic", 60),
-        Task("check", "gpu_tune.check", "triton", 60),
-        Task("sweep", "gpu_tune.sweep", "mosaic", 55),
-        Task("sweep", "gpu_tune.sweep", "triton", 55),
+        Task("check", "gpu_tune.check", "mosaic", 45),
+        Task("check", "gpu_tune.check", "triton", 45),
+        Task("sweep", "gpu_tune.sweep", "mosaic", 25),
+        Task("sweep", "gpu_tune.sweep", "triton", 25),
     ],
 }
 TASKS = [task for group in GROUPS.values() for task in group]

@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks.gpu_run import Run, append
 
 OUTCOMES = "tests.jsonl"
+_MANY_WORKERS = max(2, min(14, (os.cpu_count() or 1) - 2))
 
 
 def conformance(run: Run) -> None:
@@ -21,8 +22,15 @@ def conformance(run: Run) -> None:
     if run.small:
         options += ["-n1", "-k", "test_mixed_batch or fp8_worked or latent_worked"]
     else:
-        options += [f"-n{max(2, min(14, (os.cpu_count() or 1) - 2))}"]
+        options += [f"-n{_MANY_WORKERS}"]
     run_tests(run, options)
+
+
+def moe_conformance(run: Run) -> None:
+    files = [f"tests/moe/test_{name}.py" for name in ("experts", "grouped_matmul", "route")]
+    backends = ["--backends", run.backend] if run.dry else ["--backends", "gpu", "-m", "on_gpu"]
+    choice = ["-k", "worked_example and not worked_examples"] if run.small else [f"-n{_MANY_WORKERS}"]
+    run_tests(run, [*files, *backends, *choice], may_skip=False)
 
 
 def bridge(run: Run) -> None:
@@ -34,6 +42,21 @@ def bridge(run: Run) -> None:
 def flashinfer_parity(run: Run) -> None:
     files = [f"tests/torch_backend/test_{name}.py" for name in ("parity", "translate", "translate_models")]
     _marked_gpu(run, files, dry="test_merging_empty_states", workers=min(10, os.cpu_count() or 1))  # each builds
+
+
+def moe_parity(run: Run) -> None:
+    """The parity tests call FlashInfer's experts, so they are left out if that would start a build."""
+    files = ["tests/bridge/test_moe.py", "tests/moe/test_parity.py"]
+    if run.dry:  # this fails if a file is gone, or if no test is marked
+        run_tests(run, [*files, "-m", "gpu", "--collect-only"])
+        return
+    import torch
+
+    from benchmarks.gpu_moe import why_no_peer
+
+    if reason := why_no_peer(torch.cuda.get_device_capability()):
+        run.record(file=files.pop(), left_out=reason)
+    run_tests(run, [*files, "-m", "gpu", "--backends", "triton", f"-n{_MANY_WORKERS}"], may_skip=False)
 
 
 def _marked_gpu(run: Run, files: list[str], dry: str, workers: int) -> None:

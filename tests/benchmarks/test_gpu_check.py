@@ -14,7 +14,7 @@ from benchmarks.gpu_run import Run, read
 from jaxattn.tuning import process
 
 ROOT = Path(__file__).parents[2]
-COMMANDS = ["kernels"], ["flashinfer", "drafts"], ["bridge", "quant", "tune"]
+COMMANDS = ["kernels"], ["flashinfer", "drafts"], ["bridge", "moe", "quant", "tune"]
 
 
 def test_the_first_command_gives_launch_then_conformance_then_timings():
