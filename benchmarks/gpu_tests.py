@@ -56,7 +56,8 @@ def moe_parity(run: Run) -> None:
 
     if reason := why_no_peer(torch.cuda.get_device_capability()):
         run.record(file=files.pop(), left_out=reason)
-    run_tests(run, [*files, "-m", "gpu", "--backends", "triton", f"-n{_MANY_WORKERS}"], may_skip=False)
+    # No GPU has all of FlashInfer's formats, so some of the parity tests always skip.
+    run_tests(run, [*files, "-m", "gpu", "--backends", "triton", f"-n{_MANY_WORKERS}"], may_skip=reason is None)
 
 
 def _marked_gpu(run: Run, files: list[str], dry: str, workers: int) -> None:
