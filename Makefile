@@ -57,7 +57,7 @@ test-asan: $(VENV)/.flashinfer
 	CXX="g++ -g -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 $(QUICK) \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		$(VENV)/bin/python $(PYTEST) --capture=sys --backends cpu -k "not memory" \
-		$(CONFORMANCE) tests/backends/cpu/test_kernel.py tests/attention/test_tree.py
+		$(CONFORMANCE) tests/backends/cpu/test_kernel.py tests/attention/test_tree.py tests/moe/test_experts.py tests/moe/test_grouped_matmul.py
 
 lint: $(VENV)/.flashinfer
 	$(VENV)/bin/ruff check .

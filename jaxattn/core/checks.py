@@ -32,7 +32,8 @@ def static_int(name: str, value: Any, *, minimum: int) -> int:
 def instance(name: str, value: Any, kind: type, *, see: str = "") -> None:
     if not isinstance(value, kind):
         hint = f"; see {see}" if see else ""
-        raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}{hint}")
+        article = "an" if kind.__name__[0] in "AEIOU" else "a"
+        raise TypeError(f"{name} must be {article} {kind.__name__}, got {type(value).__name__}{hint}")
 
 
 def dtype_among(name: str, dtype: DTypeLike, allowed: Collection[np.dtype]) -> np.dtype:

@@ -176,8 +176,8 @@ def _mix(
     if not (x.size and ids.size and layer.num_experts):
         return jnp.zeros_like(x, dtype)
     if sharding is None:
-        return runner.experts(layer, x, ids, weights).astype(dtype)
-    return parallel.experts(runner.experts, sharding, dtype, layer, x, ids, weights)
+        return runner.experts(dtype, layer, x, ids, weights)
+    return parallel.experts(functools.partial(runner.experts, F32), sharding, dtype, layer, x, ids, weights)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -267,6 +267,6 @@ def _check_group_sizes(rows: int, sizes: np.ndarray) -> None:
 
 def _refuse_divided(weights: dict[str, Matrices], remedy: str) -> None:
     for name, w in weights.items():
-        known = not checks.is_traced(w.values)
+        known = isinstance(w.values, jax.Array) and not checks.is_traced(w.values)
         if placement.is_divided(w.values) or (known and not w.values.is_fully_replicated):
             raise ValueError(f"{name} is divided among devices, and would be gathered; {remedy}")

@@ -11,7 +11,7 @@ import numpy as np
 from jaxattn.backends.target import Gpu
 from jaxattn.backends.triton.launch import Launch
 from jaxattn.core.rules import power_of_two
-from jaxattn.moe.kernels import product, routing, sorting
+from jaxattn.moe.kernels import combining, product, routing, sorting
 from jaxattn.moe.layer import ExpertLayer
 from jaxattn.moe.matrices import Matrices
 from jaxattn.moe.picking import RoutingRule
@@ -45,7 +45,7 @@ def grouped_tile(w: Matrices, dtype: np.dtype, num_inputs: int, chip: Gpu) -> Gr
 
 @dataclasses.dataclass(frozen=True)
 class Fused:
-    """Routing is one launch. The experts are a sort, two products, and XLA's weighted sum."""
+    """Routing is one launch. The experts are a sort, two products, and a weighted sum."""
 
     gpu: Gpu | None
 
@@ -80,7 +80,9 @@ class Fused:
         results = run_launch(launch, self.gpu)
         return results["Ids"], results["Weights"]
 
-    def experts(self, layer: ExpertLayer, x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
+    def experts(
+        self, dtype: np.dtype, layer: ExpertLayer, x: jax.Array, ids: jax.Array, weights: jax.Array
+    ) -> jax.Array:
         picks, starts = self._sort(ids, layer.num_experts)
         inner = self._multiply(
             layer.w_in,
@@ -95,7 +97,7 @@ class Fused:
         )
         result = jax.ShapeDtypeStruct((ids.size, x.shape[1]), layer.part_dtype)
         parts = self._multiply(layer.w_out, inner, starts, result, picks=picks, bias=layer.bias_out)
-        return layer.combine(parts.reshape(*ids.shape, -1), ids, weights)
+        return self._combine(dtype, parts, ids, None if layer.weigh_input else weights, layer.num_experts)
 
     def grouped_matmul(self, dtype: np.dtype, w: Matrices, x: jax.Array, starts: jax.Array) -> jax.Array:
         out = self._multiply(w, x, starts, jax.ShapeDtypeStruct((len(x), w.shape[1]), dtype))
@@ -117,6 +119,24 @@ class Fused:
         )
         results = run_launch(launch, self.gpu)
         return results["Picks"], results["Starts"]
+
+    def _combine(
+        self, dtype: np.dtype, parts: jax.Array, ids: jax.Array, weights: jax.Array | None, num_experts: int
+    ) -> jax.Array:
+        (num_tokens, top_k), hidden = ids.shape, parts.shape[1]
+        spec = combining.CombiningSpec(
+            capability=self._chip.capability, experts=num_experts, top_k=top_k, hidden=hidden, block=1024
+        )
+        launch = Launch(
+            combining.combine_kernel,
+            grid=(num_tokens, -(-hidden // spec.block)),
+            inputs={"Parts": parts, "Ids": ids, "Weights": weights},
+            outputs={"Out": jax.ShapeDtypeStruct((num_tokens, hidden), dtype)},
+            scalars={},
+            constants={"S": spec},
+            num_warps=4,
+        )
+        return run_launch(launch, self.gpu)["Out"]
 
     def _multiply(
         self,

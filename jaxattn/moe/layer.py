@@ -4,7 +4,6 @@ import dataclasses
 from typing import Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.core.pytrees import static_field
@@ -38,16 +37,3 @@ class ExpertLayer:
     @property
     def gated(self) -> bool:
         return self.activation != "relu2"
-
-    def is_local(self, ids: jax.Array) -> jax.Array:
-        return (ids >= 0) & (ids < self.num_experts)
-
-    def combine(self, parts: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
-        """Sum `parts [T, k, H]` in float32, in the order of the picks. Those of other experts may hold anything."""
-        total = jnp.zeros((len(parts), parts.shape[2]), jnp.float32)
-        for pick in range(ids.shape[1]):
-            part = parts[:, pick].astype(jnp.float32)
-            if not self.weigh_input:
-                part *= weights[:, pick, None].astype(jnp.float32)
-            total += jnp.where(self.is_local(ids[:, pick, None]), part, 0)
-        return total

@@ -62,6 +62,8 @@ class QuantizedWeights(Matrices):
             raise ValueError(f"block must have a multiple of 32 columns, got {block}")
         if block_scales is not None:
             block_scales = checks.tensor("block_scales", block_scales, "E, rows, columns", [F32, BF16]).astype(F32)
+        elif (rows, columns) != (128, 128):
+            raise ValueError("block describes block_scales, which is None")
         return cls._checked("fp8", values, block_scales, scale, (rows, columns), "linear", shuffle)
 
     @classmethod

@@ -26,8 +26,9 @@ class ExpertKernels(Protocol):
 
     def route(self, rule: RoutingRule, logits: jax.Array, bias: jax.Array | None) -> tuple[jax.Array, jax.Array]: ...
 
-    def experts(self, layer: ExpertLayer, x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
-        """In float32."""
+    def experts(
+        self, dtype: np.dtype, layer: ExpertLayer, x: jax.Array, ids: jax.Array, weights: jax.Array
+    ) -> jax.Array: ...
 
     def grouped_matmul(self, dtype: np.dtype, w: Matrices, x: jax.Array, starts: jax.Array) -> jax.Array:
         """`starts` is `[G + 1]`. It begins at 0, never falls, and ends within the rows."""
@@ -44,8 +45,10 @@ class Runner:
     def route(self, rule: RoutingRule, logits: jax.Array, bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         return self._run("route", (rule,), self._watched(logits), bias)
 
-    def experts(self, layer: ExpertLayer, x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
-        return self._run("experts", (), layer, self._watched(x), ids, weights)
+    def experts(
+        self, dtype: np.dtype, layer: ExpertLayer, x: jax.Array, ids: jax.Array, weights: jax.Array
+    ) -> jax.Array:
+        return self._run("experts", (dtype,), layer, self._watched(x), ids, weights)
 
     def grouped_matmul(self, dtype: np.dtype, w: Matrices, x: jax.Array, starts: jax.Array) -> jax.Array:
         return self._run("grouped_matmul", (dtype,), w, self._watched(x), starts)

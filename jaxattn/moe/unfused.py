@@ -23,10 +23,13 @@ class Unfused:
 
     route = staticmethod(picking.route)
 
-    def experts(self, layer: ExpertLayer, x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
+    def experts(
+        self, dtype: np.dtype, layer: ExpertLayer, x: jax.Array, ids: jax.Array, weights: jax.Array
+    ) -> jax.Array:
         count, (num_tokens, top_k) = layer.num_experts, ids.shape
         positions = jnp.arange(ids.size, dtype=jnp.int32)
-        chosen = jnp.where(layer.is_local(ids), ids, count).ravel()
+        exists = (ids >= 0) & (ids < count)
+        chosen = jnp.where(exists, ids, count).ravel()
         owners, picks = jax.lax.sort_key_val(chosen, positions)  # each expert's picks in a run, and no one's last
         starts = jnp.searchsorted(owners, jnp.arange(count + 1)).astype(jnp.int32)
         owners = jnp.minimum(owners, count - 1)
@@ -36,8 +39,15 @@ class Unfused:
             inner *= weights.ravel()[picks, None].astype(jnp.float32)
         inner = _activate(layer, _finish(inner, layer.w_in, owners, layer.bias_in, layer.order), owners)
         parts = _finish(self.multiply(layer.w_out, inner, positions, starts), layer.w_out, owners, layer.bias_out)
-        places = jnp.zeros_like(picks).at[picks].set(positions, unique_indices=True)
-        return layer.combine(parts[places.reshape(num_tokens, top_k)], ids, weights)
+
+        places = jnp.zeros_like(picks).at[picks].set(positions, unique_indices=True).reshape(num_tokens, top_k)
+        total = jnp.zeros(x.shape, jnp.float32)
+        for pick in range(top_k):  # a reduction's order would be XLA's to choose
+            part = parts[places[:, pick]]
+            if not layer.weigh_input:
+                part *= weights[:, pick, None].astype(jnp.float32)
+            total += jnp.where(exists[:, pick, None], part, 0)
+        return total.astype(dtype)
 
     def grouped_matmul(self, dtype: np.dtype, w: Matrices, x: jax.Array, starts: jax.Array) -> jax.Array:
         positions = jnp.arange(len(x), dtype=jnp.int32)

@@ -16,14 +16,12 @@ def multiply(w: Matrices, x: jax.Array, sources: jax.Array, starts: jax.Array) -
     tiles = -(-jnp.diff(starts) // height)
     ends = jnp.cumsum(tiles, dtype=jnp.int32)
     sources = jnp.pad(sources, (0, height))
-    # On a CPU, XLA would widen all the matrices before it slices one. It leaves integers alone.
-    bits = lax.bitcast_convert_type(w.values, jnp.dtype(f"uint{8 * w.values.dtype.itemsize}"))
 
     def multiply_tile(tile: jax.Array, out: jax.Array) -> jax.Array:
         group = jnp.sum(ends <= tile, dtype=jnp.int32)
         first = starts[group] + (tile - ends[group] + tiles[group]) * height
         inputs = x[lax.dynamic_slice_in_dim(sources, first, height)].astype(jnp.float32)
-        matrix = _decode(w, bits[group], group)
+        matrix = _decode(w, group)
         products = jnp.matmul(inputs, matrix if w.by_column else matrix.T, precision="highest")
         # Rows past the group's end are zeros, until a later group's tile replaces them.
         products = jnp.where(first + jnp.arange(height)[:, None] < starts[group + 1], products, 0)
@@ -32,11 +30,14 @@ def multiply(w: Matrices, x: jax.Array, sources: jax.Array, starts: jax.Array) -
     return lax.fori_loop(jnp.int32(0), ends[-1], multiply_tile, jnp.zeros((rows + height, width), jnp.float32))[:rows]
 
 
-def _decode(w: Matrices, bits: jax.Array, group: jax.Array) -> jax.Array:
+def _decode(w: Matrices, group: jax.Array) -> jax.Array:
     """One matrix in float32, with its block scales."""
     _, rows, columns = w.shape
     if w.format == "float":
-        return lax.bitcast_convert_type(bits, w.values.dtype).astype(jnp.float32)
+        return w.values[group].astype(jnp.float32)
+    # XLA would widen all the fp8 matrices to slice one. It slices bytes in place, unless it makes them before the loop.
+    values, group = lax.optimization_barrier((w.values, group))
+    bits = lax.bitcast_convert_type(values, jnp.uint8)[group]
     if w.block_scales is None:
         return fp8.decode(bits, fp8.E4M3, jnp.float32)
     scales = w.block_scales[group]

@@ -76,10 +76,8 @@ def fp4_kernel(
                 b_scales = b_scales.to(tl.float8e4nv, bitcast=True)
             sums = tl.dot_scaled(a, a_scales, _E2M1, tl.trans(b), b_scales, _E2M1, sums)
         else:
-            # The order of a sum does not matter, so the even and the odd values need not be interleaved again.
-            a_even, a_odd = decode_e2m1(a, a_scales, S)
-            b_even, b_odd = decode_e2m1(b, b_scales, S)
-            sums = tl.dot(a_odd, tl.trans(b_odd), tl.dot(a_even, tl.trans(b_even), sums))
+            a_values, b_values = decode_e2m1(a, a_scales, S.block == 16, S), decode_e2m1(b, b_scales, S.block == 16, S)
+            sums = tl.dot(a_values, tl.trans(b_values), sums)
     _store(Out, sums * tl.load(Alpha), first_a, first_b, S)
 
 
@@ -150,23 +148,31 @@ def _e4m3(data: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decode_e2m1(data: tl.tensor, scales: tl.tensor, S: tl.constexpr) -> tuple:
-    """`code * scale` for the low and the high halves of the bytes. It is exact in 16 bits."""
-    if S.block == 16:
-        factors = fp8.decode(scales, False, S.capability)
-    else:
-        bits = tl.where(scales == 0xFF, 0x7FC0, scales.to(tl.int32) << 7)
-        factors = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    factors = tl.broadcast_to(factors[:, :, None], (data.shape[0], S.tile_k // S.block, S.block // 2))
-    factors = tl.reshape(factors, data.shape)
-    wide = data.to(tl.uint16)
-    return _code(wide).to(factors.dtype) * factors, _code(wide >> 4).to(factors.dtype) * factors
+def decode_e4m3(data: tl.tensor, FLOAT16: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """Bytes to float16 or bfloat16, exactly."""
+    values = fp8.decode(data, False, S.capability)
+    if not FLOAT16:  # the upper half of a float32; a GPU converts from float16 to bfloat16 at a fraction of this rate
+        values = (values.to(tl.float32).to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return values
 
 
 @triton.jit
-def _code(nibble: tl.tensor) -> tl.tensor:
-    # Aligned with float16's fields, a code reads 2**14 too small, the subnormal 0.5 included.
-    return ((nibble & 7) << 9 | (nibble & 8) << 12).to(tl.float16, bitcast=True) * 16384.0
+def decode_e2m1(data: tl.tensor, scales: tl.tensor, FLOAT16: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """`code * scale`, which is exact in bfloat16, and for NVFP4 in float16 too."""
+    if S.block == 16:
+        factors = decode_e4m3(scales, FLOAT16, S)
+    else:
+        bits = tl.where(scales == 0xFF, 0x7FC0, scales.to(tl.int32) << 7)
+        factors = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    # A byte's two codes go to the two halves of a register, which are then multiplied together. Aligned with the
+    # float's fields, a code reads too small by a power of two, the subnormal 0.5 included.
+    SHIFT: tl.constexpr = 9 if FLOAT16 else 6
+    wide = data.to(tl.uint32)
+    pair = (wide * (0x1001 << SHIFT)) & (0x70007 << SHIFT) | (wide * 0x1001000) & 0x80008000
+    codes = tl.interleave(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).to(factors.dtype, bitcast=True)
+    codes *= tl.full((1, 1), 2.0**14 if FLOAT16 else 2.0**126, factors.dtype)
+    factors = tl.broadcast_to(factors[:, :, None], (data.shape[0], S.tile_k // S.block, S.block))
+    return codes * tl.reshape(factors, codes.shape)
 
 
 @triton.jit

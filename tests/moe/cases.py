@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxattn import moe
 from tests.quant import formats
-from tests.quant.formats import BF16, E4M3, f64
+from tests.quant.formats import BF16, E4M3, assert_product, f64, normal
 
 F16, F32 = np.float16, np.float32
 FP8 = ("fp8 per tensor", "fp8 per row", "fp8 blocks", "fp8 narrow blocks")
@@ -70,6 +70,18 @@ def matrices(kind, shape, *, poisoned=(), shuffle=None):
     stored_scale = shuffled(scale, shuffle) if kind == "fp8 per row" else scale
     stored = traced(lambda *xs: moe.QuantizedWeights.fp8(*xs, shuffle=shuffle), shuffled(codes, shuffle), stored_scale)
     return stored, f64(codes) * f64(scale).repeat(rows // scale.shape[1], 1)[..., None]
+
+
+def check_grouped(backend, kind, dtype, sizes, *, rows, width, depth, transposed, out_dtype=None):
+    w, values = matrices(kind, (len(sizes), width, depth), poisoned=np.flatnonzero(np.equal(sizes, 0)))
+    x, starts = normal(rows, depth, dtype=dtype), np.cumsum([0, *sizes])
+    x[starts[-1] :] = np.nan
+    w = w if transposed else np.ascontiguousarray(w.mT)
+    got = np.asarray(moe.grouped_matmul(x, w, sizes, transposed=transposed, out_dtype=out_dtype, backend=backend))
+    for group in np.flatnonzero(sizes):
+        own = slice(starts[group], starts[group + 1])
+        assert_product(got[own], f64(x[own]), values[group], out_dtype or dtype)
+    assert got.shape == (rows, width) and not got[starts[-1] :].any()
 
 
 def random_picks(tokens, among, top_k, seed=0):

@@ -110,7 +110,7 @@ def test_routing_is_data_and_a_tokens_bits_do_not_depend_on_the_others(backend, 
 
 
 def test_more_picks_than_one_step_of_the_sort(backend):
-    ids, weights = random_picks(1100, 40, 4)  # most belong to other ranks
+    ids, weights = random_picks(65, 70, 64)  # most belong to other ranks
     Layer(count=3, hidden=16, inner=16, picks=(ids - 1, weights)).check(backend)
 
 

@@ -7,22 +7,9 @@ import numpy as np
 import pytest
 
 from jaxattn import moe
-from tests.moe.cases import BF16, F16, F32, matrices
-from tests.quant.formats import assert_product, f64, normal
+from tests.moe.cases import BF16, F16, F32, check_grouped
 
 pytestmark = pytest.mark.experts
-
-
-def check(backend, kind, dtype, sizes, *, rows, width, depth, transposed, out_dtype=None):
-    w, values = matrices(kind, (len(sizes), width, depth), poisoned=np.flatnonzero(np.equal(sizes, 0)))
-    x, starts = normal(rows, depth, dtype=dtype), np.cumsum([0, *sizes])
-    x[starts[-1] :] = np.nan
-    w = w if transposed else np.ascontiguousarray(w.mT)
-    got = np.asarray(moe.grouped_matmul(x, w, sizes, transposed=transposed, out_dtype=out_dtype, backend=backend))
-    for group in np.flatnonzero(sizes):
-        own = slice(starts[group], starts[group + 1])
-        assert_product(got[own], f64(x[own]), values[group], out_dtype or dtype)
-    assert got.shape == (rows, width) and not got[starts[-1] :].any()
 
 
 @pytest.mark.floor
@@ -48,7 +35,7 @@ def test_the_worked_example(backend):
 )
 def test_uneven_groups(backend, kind, dtype, transposed, out_dtype):
     shape = {"rows": 170, "width": 150, "depth": 1088 if transposed else 277}
-    check(backend, kind, dtype, [0, 1, 131, 0, 2, 17, 0], **shape, transposed=transposed, out_dtype=out_dtype)
+    check_grouped(backend, kind, dtype, [0, 1, 131, 0, 2, 17, 0], **shape, transposed=transposed, out_dtype=out_dtype)
 
 
 def test_traced_sizes_that_are_negative_or_too_large_do_no_damage(backend):

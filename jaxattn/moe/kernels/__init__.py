@@ -1,1 +1,1 @@
-"""The Triton kernels of the experts: routing, sorting the picks by expert, and the grouped product."""
+"""The Triton kernels of the experts: routing, sorting the picks by expert, the grouped product and the sum."""

@@ -9,9 +9,8 @@ import dataclasses
 import triton
 import triton.language as tl
 
-from jaxattn.backends.triton.kernels import fp8
 from jaxattn.backends.triton.kernels.common import wait_for_inputs
-from jaxattn.quant.kernels import decode_e2m1, load_columns_within, swizzled_scales
+from jaxattn.quant.kernels import decode_e2m1, decode_e4m3, load_columns_within, swizzled_scales
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -150,10 +149,9 @@ def _accumulate(
     if BlockScales is not None:
         BlockScales += group * (S.scale_rows * S.scale_columns)
     if FP4:
-        even, odd = decode_e2m1(w, _fp4_scales(BlockScales, rows, step, S), S)
-        w = tl.interleave(even.to(x.dtype), odd.to(x.dtype))
+        w = decode_e2m1(w, _fp4_scales(BlockScales, rows, step, S), x.dtype == tl.float16, S)
     elif S.format == "fp8":
-        w = fp8.decode(w, False, S.capability)
+        w = decode_e4m3(w, x.dtype == tl.float16, S)
 
     if S.format == "fp8" and BlockScales is not None:
         # A step lies within one block. Scaling its product is exact, where a scaled weight would have to be rounded.

@@ -13,6 +13,7 @@ import pytest
 import jaxattn as ja
 from jaxattn.backends.cpu import build
 from tests.cases import BF16, E4M3, E5M2, F16, F32, Case, LatentCase, bits
+from tests.moe.cases import check_grouped
 from tests.trees import path_by_path, random_trees
 
 # Each is built on any CPU. Between them they have the tile shapes of NEON, AVX2 and AVX-512, and both kinds of product.
@@ -39,9 +40,11 @@ def kernel(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param:
             patch.setenv("CXX", f"{os.environ.get('CXX', 'c++')} {VARIANTS[request.param]}")
-            function = build.load()[build.TARGET]
-            patch.setattr(build, "TARGET", f"{build.TARGET} with {request.param}")
-            jax.ffi.register_ffi_target(build.TARGET, jax.ffi.pycapsule(function), platform="cpu")
+            library = build.load()
+            for constant in "TARGET", "GROUPED_TARGET":
+                name = getattr(build, constant)
+                patch.setattr(build, constant, f"{name} with {request.param}")
+                jax.ffi.register_ffi_target(getattr(build, constant), jax.ffi.pycapsule(library[name]), platform="cpu")
         jax.clear_caches()
         assert f'"{build.TARGET}"' in jax.jit(lambda: Case([(1, 1)]).paged("cpu")).lower().compile().as_text()
         yield
@@ -50,6 +53,15 @@ def kernel(request):
 
 @pytest.mark.usefixtures("kernel")
 class TestEachBuild:
+    @pytest.mark.parametrize(
+        ("kind", "depth"),
+        [(BF16, 277), (F32, 1031), ("fp8 blocks", 1100), ("nvfp4 128x4", 1072), ("mxfp4", 96)],
+        ids=str,
+    )
+    def test_grouped_products(self, kind, depth):
+        shape = {"rows": 60, "width": 135, "depth": depth}
+        check_grouped("cpu", kind, F32, [1, 0, 2, 3, 53], **shape, transposed=kind != BF16)
+
     @pytest.mark.parametrize(
         ("dtype", "kv_dtype", "dim"),
         [(BF16, BF16, 64), (BF16, BF16, 40), (F32, F32, 24), (F16, F16, 72), (BF16, E4M3, 64), (F32, E5M2, 56)],
