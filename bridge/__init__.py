@@ -2,7 +2,7 @@
 
 from jaxattn import torch_common as _torch_common  # noqa: F401  (first, because it names the extra if Torch is missing)
 from jaxattn.bridge import memory as _memory
-from jaxattn.bridge import quant
+from jaxattn.bridge import moe, quant
 from jaxattn.bridge.calls import mla_attention, paged_attention, varlen_attention, write_kv, write_latent
 from jaxattn.bridge.dlpack import to_jax, to_torch
 from jaxattn.bridge.shared import SharedKVCache
@@ -11,6 +11,7 @@ from jaxattn.bridge.views import view_cache, view_latent_cache
 __all__ = [
     "SharedKVCache",
     "mla_attention",
+    "moe",
     "paged_attention",
     "quant",
     "to_jax",

@@ -1,17 +1,14 @@
 """Register the functions of `jaxattn.quant` in `torch.ops.jaxattn`, each with a fake that gives its results' shapes."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import torch
 from torch import Tensor
 
 from jaxattn import quant
-from jaxattn.bridge import dlpack, streams
-from jaxattn.core import checks
+from jaxattn.bridge import jax_operators
 from jaxattn.quant.common import one_of
 from jaxattn.quant.fp4 import check_row_counts
 from jaxattn.quant.layouts import SCALE_LAYOUTS, buffer_shape
@@ -22,34 +19,15 @@ _SMALL = (*_MULTIPLIERS, "global_scale", "mask")  # these may stay on the host
 
 
 def _operator(fake: Callable[..., Any]) -> None:
-    """Register the function of `jaxattn.quant` that has the name of `fake`, whose annotations give the schema."""
-    fn = getattr(quant, fake.__name__)
-    names = list(inspect.signature(fake).parameters)
-
-    def run(*args: Any) -> Any:
-        return _run(fn, dict(zip(names, args, strict=True)))
-
-    torch.library.custom_op(
-        f"jaxattn::{fake.__name__}",
-        run,
-        mutates_args=(),
-        schema=torch.library.infer_schema(fake, mutates_args=()),
-        tags=(torch.Tag.cudagraph_unsafe,),  # JAX launches on its own stream, which a capture would miss
-    ).register_fake(fake)
+    """Register the function of `jaxattn.quant` that has the name of `fake`."""
+    jax_operators.register(fake, functools.partial(_run, getattr(quant, fake.__name__)))
 
 
 def _run(fn: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    streams.refuse_capture(*arguments.values())
-    tensors = {name: x.detach() for name, x in arguments.items() if isinstance(x, Tensor)}
-    static = {
-        name: dtypes.numpy_dtype(x) if isinstance(x, torch.dtype) else x
-        for name, x in arguments.items()
-        if name not in tensors
-    }
-    first_name, first = next(iter(tensors.items()))
+    tensors, static = values.tensors_and_static(arguments)
+    values.check_devices(tensors, _SMALL)
+    first = next(iter(tensors.values()))
     for name, x in tensors.items():
-        if name not in _SMALL and x.device != first.device:
-            raise ValueError(f"{name} is on {x.device}, and must be on {first.device} with {first_name}")
         if x.dtype == torch.float64 or (x.dtype == torch.int64 and name != "mask"):
             raise TypeError(f"{name} must not be {x.dtype}, which JAX would narrow")
         # Under jax.jit these values are unknown. Reading them from a GPU would wait for it.
@@ -57,18 +35,7 @@ def _run(fn: Callable[..., Any], arguments: dict[str, Any]) -> Any:
             check_row_counts(first.shape[1], x.numpy())
         elif x.is_cpu and name in _SMALL and name != "mask":
             values.floats(name, x.float(), [tuple(x.shape)], positive=name == "global_scale")
-    # A column-major weight crosses as the row-major matrix that it is in memory, and so is not copied.
-    flipped = tuple(
-        name for name, x in tensors.items() if x.ndim > 1 and not x.is_contiguous() and x.mT.is_contiguous()
-    )
-    tensors |= {name: tensors[name].mT for name in flipped}
-    return dlpack.call_jax(_jitted(fn, flipped, checks.checking(), **static), first.device, tensors)
-
-
-@functools.lru_cache(maxsize=256)
-def _jitted(fn: Callable[..., Any], flipped: tuple[str, ...], checking: bool, **static: Any) -> Callable[..., Any]:
-    """`checking` is read while tracing, and is here so that a change in it takes effect."""
-    return jax.jit(lambda arrays: fn(**{name: x.mT if name in flipped else x for name, x in arrays.items()}, **static))
+    return jax_operators.call(fn, tensors, static)
 
 
 def _buffer(x: Tensor, blocks: int, layout: str, dtype: torch.dtype) -> Tensor:

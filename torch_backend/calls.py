@@ -2,23 +2,16 @@
 
 import functools
 import math
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from jaxattn.torch_backend import launch, reference, translate, translate_latent
+from jaxattn.torch_backend.launch import TorchBackendName
 from jaxattn.torch_backend.problem import TorchProblem
 from jaxattn.torch_common import arguments, dtypes, pages
 from jaxattn.torch_common.arguments import KV
 from jaxattn.torch_common.lending import Lender, call_in_block, call_on_latents
-
-type TorchBackendName = Literal["auto", "flashinfer", "reference"]
-
-
-def _on_flashinfer(backend: str, device: torch.device) -> bool:
-    if backend not in ("auto", "flashinfer", "reference"):
-        raise ValueError(f"backend must be 'auto', 'flashinfer' or 'reference', got {backend!r}")
-    return backend == "flashinfer" or (backend == "auto" and device.type == "cuda")
 
 
 def paged_attention(
@@ -93,7 +86,7 @@ def mla_attention(
 
 def _attend(problem: TorchProblem, backend: str) -> Any:
     device = problem.q.device
-    if not _on_flashinfer(backend, device):
+    if not launch.on_flashinfer(backend, device):
         out, lse = reference.attend(problem)
         return (out, lse) if problem.options.return_lse else out
     kind = translate_latent.FlashInferLatentAttention if problem.pages.pool.latent else translate.FlashInferAttention
@@ -153,7 +146,7 @@ def write_latent[C: KV | Lender](
 
 def _write(layer: pages.TorchPages, tokens: tuple[torch.Tensor, torch.Tensor, torch.Tensor], backend: str) -> None:
     device = layer.k.device
-    if not _on_flashinfer(backend, device):
+    if not launch.on_flashinfer(backend, device):
         layer.write(*tokens)
         return
     call = translate_latent.append(layer, *tokens) if layer.pool.latent else translate.append(layer, *tokens)
@@ -184,7 +177,7 @@ def merge_states(
         out_b.masked_fill(empty_b[..., None], 0.0),
         lse_b.float().masked_fill(empty_b, -torch.inf),
     )
-    if _on_flashinfer(backend, out_a.device) and out_a.numel():
+    if launch.on_flashinfer(backend, out_a.device) and out_a.numel():
         call = translate.merge(*states)
         launch.require_gpu(out_a.device)
         out, lse = launch.prepare(call, out_a.device)()

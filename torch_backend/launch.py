@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -21,11 +21,25 @@ _WORKSPACE_NAMES = {
     translate.TRTLLM_DECODE: "workspace_buffer",
 }
 
+type TorchBackendName = Literal["auto", "flashinfer", "reference"]
+
+
+def on_flashinfer(backend: str, device: torch.device) -> bool:
+    if backend not in ("auto", "flashinfer", "reference"):
+        raise ValueError(f"backend must be 'auto', 'flashinfer' or 'reference', got {backend!r}")
+    return backend == "flashinfer" or (backend == "auto" and device.type == "cuda")
+
 
 def require_gpu(device: torch.device) -> None:
     """Refuse a device on which FlashInfer's kernels cannot run."""
     if device.type != "cuda":
         translate.refuse(f"it needs an NVIDIA GPU, and the tensors are on {device}")
+
+
+def dense(x: torch.Tensor) -> torch.Tensor:
+    """FlashInfer's kernels load 32 bytes at a time, and do not check the address."""
+    x = x.contiguous()
+    return x.clone() if x.data_ptr() % 32 else x
 
 
 def check_gpu(call: Call, major: int) -> None:

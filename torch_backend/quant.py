@@ -12,6 +12,7 @@ from jaxattn.quant.common import one_of
 from jaxattn.quant.layouts import SCALE_LAYOUTS, buffer_shape
 from jaxattn.torch_backend import entry_points, probes
 from jaxattn.torch_backend.entry_points import EntryPoint
+from jaxattn.torch_backend.launch import dense
 from jaxattn.torch_common import values
 
 __all__ = [
@@ -59,7 +60,7 @@ def nvfp4_quantize(
             f"FlashInfer's do_shuffle needs the 128x4 layout, m % 128 == 0 and k % 64 == 0; got {scale_layout!r} and "
             f"shape {tuple(a.shape)}. Use jaxattn.bridge.quant."
         )
-    found = _nvfp4_quantize(_dense(a), _scale("global_scale", global_scale, a), sfLayout=layout, do_shuffle=do_shuffle)
+    found = _nvfp4_quantize(dense(a), _scale("global_scale", global_scale, a), sfLayout=layout, do_shuffle=do_shuffle)
     return _as_ours(found, 16, scale_layout)
 
 
@@ -75,7 +76,7 @@ def mxfp4_quantize(a: Tensor, *, scale_layout: str = "128x4") -> Quantized:
     """
     swizzled = one_of("scale_layout", scale_layout, SCALE_LAYOUTS) != "linear"
     found = entry_points.fp4_quantize(
-        _dense(a),
+        dense(a),
         sf_vec_size=32,
         sf_use_ue8m0=True,
         is_sf_swizzled_layout=swizzled,
@@ -94,7 +95,7 @@ def nvfp4_batched_quantize(a: Tensor, global_scale: Scale) -> Quantized:
     Returns:
         The codes, `[b, m, k / 2]`, and the scales, `[b, padded m, padded k / 16]`.
     """
-    found = entry_points.nvfp4_batched_quantize(_dense(a), _scale("global_scale", global_scale, a))
+    found = entry_points.nvfp4_batched_quantize(dense(a), _scale("global_scale", global_scale, a))
     return _as_ours(found, 16, "128x4")
 
 
@@ -135,7 +136,7 @@ def nvfp4_block_scale_interleave(scales: Tensor) -> Tensor:
     Returns:
         `[b * padded m * padded blocks]`.
     """
-    return entry_points.nvfp4_block_scale_interleave(_dense(scales.view(torch.uint8))).view(scales.dtype)
+    return entry_points.nvfp4_block_scale_interleave(dense(scales.view(torch.uint8))).view(scales.dtype)
 
 
 def bmm_fp8(
@@ -155,7 +156,7 @@ def bmm_fp8(
         The products, `[b, m, n]`.
     """
     scales = _scale("A_scale", A_scale, A), _scale("B_scale", B_scale, A)
-    return _bmm_fp8(_dense(A), _column_major(B), *scales, dtype, backend=backend)
+    return _bmm_fp8(dense(A), _column_major(B), *scales, dtype, backend=backend)
 
 
 def scaled_fp8_mm(
@@ -218,7 +219,7 @@ def mm_fp4(
     a_scales = _buffer("a_descale", a_descale, buffer_shape(a.shape[0], blocks, layout))
     b_scales = _buffer("b_descale", b_descale.t(), buffer_shape(b.shape[1], blocks, "128x4"))
     return _mm_fp4(
-        _dense(a.view(torch.uint8)),
+        dense(a.view(torch.uint8)),
         _column_major(b.view(torch.uint8)),
         a_scales,
         b_scales.T,
@@ -302,9 +303,9 @@ def fp8_blockscale_gemm(
             raise ValueError(f"input_scale must have shape {(m, k // 128)}, got {tuple(input_scale.shape)}")
         # Whatever the strides say, the kernel reads these column-major, with each column padded to 16 bytes.
         input_scale = torch.nn.functional.pad(input_scale.T, (0, -m % 4)).contiguous().T[:m]
-    weight_scale = None if weight_scale is None else _dense(weight_scale)
+    weight_scale = None if weight_scale is None else dense(weight_scale)
     return entry_points.fp8_blockscale_gemm_sm90(
-        _dense(input), _dense(weight), input_scale, weight_scale, out_dtype=out_dtype
+        dense(input), dense(weight), input_scale, weight_scale, out_dtype=out_dtype
     )
 
 
@@ -317,15 +318,9 @@ def _scale(name: str, value: Scale, beside: Tensor, count: int = 1) -> Tensor:
     return scale.expand(count).contiguous()
 
 
-def _dense(x: Tensor) -> Tensor:
-    """FlashInfer's kernels load 32 bytes at a time, and do not check the address."""
-    x = x.contiguous()
-    return x.clone() if x.data_ptr() % 32 else x
-
-
 def _column_major(x: Tensor) -> Tensor:
     """FlashInfer's kernels take the address, and do not look at the strides."""
-    return _dense(x.mT).mT
+    return dense(x.mT).mT
 
 
 def _buffer(name: str, scales: Tensor, shape: tuple[int, int]) -> Tensor:
@@ -333,7 +328,7 @@ def _buffer(name: str, scales: Tensor, shape: tuple[int, int]) -> Tensor:
         raise ValueError(
             f"{name} must hold a buffer of {shape[0]} rows of {shape[1]} scales, got {tuple(scales.shape)}"
         )
-    return _dense(scales.view(torch.uint8)).view(shape)
+    return dense(scales.view(torch.uint8)).view(shape)
 
 
 def _as_ours(found: Quantized, block: int, layout: str) -> Quantized:
@@ -345,7 +340,7 @@ def _as_ours(found: Quantized, block: int, layout: str) -> Quantized:
 
 def _grouped(quantize: Any, a: Tensor, mask: Tensor, global_scale: Scale) -> Quantized:
     mask = values.beside(torch.as_tensor(mask), a.device).int().contiguous()
-    codes, scales = quantize(_dense(a), mask, _scale("global_scale", global_scale, a, len(a)))
+    codes, scales = quantize(dense(a), mask, _scale("global_scale", global_scale, a, len(a)))
     # FlashInfer returns permuted views, and leaves masked rows and padding unwritten.
     codes, scales = codes.permute(2, 0, 1), scales.view(torch.uint8).permute(5, 2, 4, 0, 1, 3)
     _, m, width = codes.shape

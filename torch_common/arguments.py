@@ -167,13 +167,16 @@ def _number_format(name: str, stored: torch.dtype, dtype: Any) -> torch.dtype:
 
 
 def _layer(layer: Any) -> torch.Tensor | None:
-    if layer is None:
-        return None
-    if not isinstance(layer, torch.Tensor):
-        return torch.full((), rules.count("layer", layer, minimum=0), dtype=torch.int64, device="cpu")
-    if layer.ndim or layer.dtype not in dtypes.INTEGERS:
-        raise TypeError(f"layer must be an int or an integer scalar, got {layer.dtype}{tuple(layer.shape)}")
-    return layer
+    return None if layer is None else index("layer", layer)
+
+
+def index(name: str, value: Any) -> torch.Tensor:
+    """An int becomes a tensor, so that changing it compiles nothing."""
+    if not isinstance(value, torch.Tensor):
+        return torch.full((), rules.count(name, value, minimum=0), dtype=torch.int64, device="cpu")
+    if value.ndim or value.dtype not in dtypes.INTEGERS:
+        raise TypeError(f"{name} must be an int or an integer scalar, got {value.dtype}{tuple(value.shape)}")
+    return value
 
 
 def check_key_width(name: str, x: torch.Tensor, cache: Storage) -> None:

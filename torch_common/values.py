@@ -7,6 +7,7 @@ import torch
 
 from jaxattn.core import rules
 from jaxattn.core.options import BY_NAME, Given
+from jaxattn.torch_common import dtypes
 
 
 def int32(name: str, indices: torch.Tensor) -> torch.Tensor:
@@ -49,3 +50,18 @@ def beside(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.device == device:
         return tensor
     return tensor.to(device, non_blocking=device.type == "cuda" and not tensor.is_pinned())
+
+
+def tensors_and_static(given: dict[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """The tensors among an operator's arguments, and the other arguments as JAX takes them."""
+    tensors = {name: x.detach() for name, x in given.items() if isinstance(x, torch.Tensor)}
+    others = {name: x for name, x in given.items() if name not in tensors}
+    return tensors, {name: dtypes.numpy_dtype(x) if isinstance(x, torch.dtype) else x for name, x in others.items()}
+
+
+def check_devices(tensors: dict[str, torch.Tensor], small: Collection[str]) -> None:
+    """All but the `small` ones must be with the first."""
+    first_name, first = next(iter(tensors.items()))
+    for name, x in tensors.items():
+        if name not in small and x.device != first.device:
+            raise ValueError(f"{name} is on {x.device}, and must be on {first.device} with {first_name}")
