@@ -12,6 +12,7 @@ import torch
 
 os.environ["FLASHINFER_NO_DOWNLOAD"] = "1"
 import flashinfer
+from flashinfer.quantization.nvfp4_quantization_utils import _UNSET
 from flashinfer.trace.templates import attention as references
 from flashinfer.trace.templates.cascade import merge_state_trace
 from flashinfer.trace.templates.page import append_paged_kv_cache_trace, append_paged_mla_kv_cache_trace
@@ -43,14 +44,16 @@ def home(call):
 
 
 def parameters(fn):
-    """A default that is a Torch dtype is given by its name."""
-    names = {torch.bfloat16: "bfloat16"}
+    """A default that is a Torch dtype is given by its name, and one that reads the environment is None."""
+    names = {torch.bfloat16: "bfloat16", _UNSET: None}
     return [(p.name, p.kind, names.get(p.default, p.default)) for p in inspect.signature(fn).parameters.values()]
 
 
-@pytest.mark.parametrize("name", ours.__all__)
+# FlashInfer defines the masked product only beside the CuTe DSL, so `test_cutlass_moe.py` reads it from the source.
+@pytest.mark.parametrize("name", sorted({*ours.__all__} - {"grouped_gemm_nt_masked"}))
 def test_signatures_are_those_of_the_installed_package(name):
-    theirs = next(getattr(x, name) for x in (flashinfer, flashinfer.decode, flashinfer.prefill) if hasattr(x, name))
+    modules = flashinfer, flashinfer.decode, flashinfer.prefill, flashinfer.fused_moe
+    theirs = next(getattr(x, name) for x in modules if hasattr(x, name))
     if not inspect.isclass(theirs):
         assert parameters(getattr(ours, name)) == parameters(theirs)
         return
@@ -61,7 +64,7 @@ def test_signatures_are_those_of_the_installed_package(name):
             assert parameters(getattr(getattr(ours, name), method)) in map(parameters, peers), method
 
 
-@pytest.mark.parametrize("module", ["attention", "cascade", "decode", "mla", "page", "prefill"])
+@pytest.mark.parametrize("module", ["attention", "cascade", "decode", "fused_moe", "mla", "page", "prefill"])
 def test_the_calls_are_in_flashinfers_modules_too(module):
     mine, theirs = (importlib.import_module(f"{package.__name__}.{module}") for package in (ours, flashinfer))
     defined = [name for name in ours.__all__ if hasattr(theirs, name) and home(getattr(theirs, name)) == module]
