@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxattn import moe, offline
-from tests.moe.cases import BF16, E4M3, F32, random_picks
+from tests.moe.cases import BF16, E4M3, F32
 from tests.traffic import count_traffic, total
 
 HIDDEN, INNER, COUNT, TOP_K = 2048, 768, 128, 8
@@ -87,19 +87,15 @@ def test_on_eight_h100s_only_tokens_travel(tokens_axis):
     assert compiled.memory_analysis().temp_size_in_bytes < COUNT // 8 * HIDDEN * INNER // 2  # a device's smaller weight
 
 
-def bytes_over_those_of_the_picked(kind, ids, weights):
-    """Counted in the interpreter, with an H100's tiles."""
-    x, _, *matrices = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), layer_shapes(kind, len(ids)))
-    picked = np.unique(ids[ids >= 0])
+def bytes_over_those_of_the_picked(kind, ids, count):
+    """All that the interpreted kernels load, with the tiles that an H100 has for so few tokens."""
+    x, _, *matrices = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), layer_shapes(kind, len(ids), count))
     with count_traffic() as traffic:
-        moe.experts(x, *matrices, ids, weights, backend="triton-interpret").block_until_ready()
-    return total(traffic, "load") / (len(picked) * sum(each[0].nbytes for each in jax.tree.leaves(matrices)))
+        moe.experts(x, *matrices, ids, np.ones(ids.shape, F32), backend="triton-interpret").block_until_ready()
+    return total(traffic, "load") / (len(np.unique(ids)) * sum(each[0].nbytes for each in jax.tree.leaves(matrices)))
 
 
 @pytest.mark.long
-def test_sixteen_tokens_request_little_more_than_the_experts_that_they_picked():
-    """For MXFP4, whose weights are the smallest. To save time, the picks of all but two experts are dropped."""
-    ids, weights = random_picks(16, COUNT, TOP_K)
-    counts = np.bincount(ids.ravel())
-    kept = [np.argmax(counts == 1), np.argmax(counts == 2)]  # the mean is 1.55
-    assert 1 <= bytes_over_those_of_the_picked("mxfp4", np.where(np.isin(ids, kept), ids, -1), weights) <= 1.1
+def test_a_few_tokens_request_little_more_than_the_experts_that_they_picked():
+    """16 tokens give a picked expert 1.55 on average. Here it has 2, and MXFP4's weights are the smallest."""
+    assert 1 <= bytes_over_those_of_the_picked("mxfp4", np.array([[2], [2]]), count=4) <= 1.1

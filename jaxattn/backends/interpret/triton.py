@@ -5,6 +5,7 @@ of bfloat16 and fp8 values. The hooks here give it XLA's buffers, check every ac
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import itertools
@@ -132,7 +133,7 @@ class _Grid:
 
     def run(self, memory: _Memory) -> None:
         grid = (*self.grid, 1, 1)[:3]
-        with TRITON_LOCK, _interpreting(memory), np.errstate(all="ignore"):
+        with TRITON_LOCK, _interpreting(memory), _keeping_subnormals(), np.errstate(all="ignore"):
             arguments = {name: memory.pointer(name) for name in memory.names}
             for name, value in self.scalars.items():
                 kind = tl.str_to_ty(type_name(value.dtype), None)
@@ -170,6 +171,18 @@ def _interpreting(memory: _Memory) -> Iterator[None]:
         # Triton 3.6 converts a one-element array with int(), which NumPy no longer allows.
         stack.enter_context(mock.patch.object(tl.tensor, "__index__", lambda x: x.handle.data.item()))
         yield
+
+
+@contextlib.contextmanager
+def _keeping_subnormals() -> Iterator[None]:
+    """XLA's threads flush them to zero, and a GPU does not."""
+    libm, before, default = ctypes.CDLL("libm.so.6"), ctypes.create_string_buffer(64), ctypes.c_void_p(-1)
+    libm.fegetenv(before)
+    libm.fesetenv(default)
+    try:
+        yield
+    finally:
+        libm.fesetenv(before)
 
 
 def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
