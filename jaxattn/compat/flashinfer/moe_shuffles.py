@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
-from jaxattn import quant
 from jaxattn.compat.common import check_among
 from jaxattn.core import checks, fp8
 from jaxattn.quant.common import E8M0, FLOATS, U8, multiple
+from jaxattn.quant.layouts import nvfp4_block_scale_interleave
 
 _DTYPES = (U8, fp8.E4M3, E8M0, *FLOATS)
 
@@ -54,7 +54,7 @@ def shuffle_matrix_sf_a(input_tensor: Any, epilogue_tile_m: int, num_elts_per_sf
     scales = checks.tensor("input_tensor", input_tensor, "N, blocks", (U8, fp8.E4M3, E8M0))
     multiple("input_tensor", scales.shape, 0, 128)
     check_among("num_elts_per_sf", num_elts_per_sf, (16, 32))
-    return quant.nvfp4_block_scale_interleave(shuffle_matrix_a(scales, epilogue_tile_m))
+    return nvfp4_block_scale_interleave(shuffle_matrix_a(scales, epilogue_tile_m))
 
 
 def convert_to_block_layout(input_tensor: Any, blockK: int) -> jax.Array:
