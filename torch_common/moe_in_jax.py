@@ -9,7 +9,7 @@ import torch
 
 from jaxattn import moe
 from jaxattn.core import rules
-from jaxattn.moe.calls import _check_group_sizes
+from jaxattn.moe.calls import check_group_sizes
 from jaxattn.torch_common import dtypes, values
 
 # A weight `w` travels as its values, under that name, and as `w_block_scales` and so on.
@@ -54,7 +54,7 @@ def check_host_values(tensors: dict[str, torch.Tensor]) -> None:
         elif name == "first_expert":
             rules.count(name, int(x), minimum=0)
         elif name == "group_sizes":
-            _check_group_sizes(len(tensors["x"]), x.numpy())
+            check_group_sizes(len(tensors["x"]), x.numpy())
 
 
 def check(call: Callable[..., Any], given: dict[str, Any]) -> None:

@@ -133,7 +133,7 @@ def checking() -> bool:
     return setting == "1"
 
 
-def on_host(check: Callable[..., None], *arrays: jax.Array) -> None:
+def on_host(check: Callable[..., None], *arrays: jax.Array | np.ndarray) -> None:
     """Run `check` on the values of `arrays`: now if they are known, and otherwise each time the program runs."""
 
     def with_values(*values: Any) -> None:

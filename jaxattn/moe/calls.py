@@ -153,7 +153,7 @@ def grouped_matmul(
     if depth != x.shape[1]:
         raise ValueError(f"w must be [{axes}] with the K of x, {x.shape[1]}; got K = {depth}")
     if not checks.is_traced(group_sizes) or checks.checking():
-        checks.on_host(functools.partial(_check_group_sizes, len(x)), checks.narrowable("group_sizes", group_sizes, 1))
+        checks.on_host(functools.partial(check_group_sizes, len(x)), checks.narrowable("group_sizes", group_sizes, 1))
     sizes = checks.indices("group_sizes", group_sizes, 1)
     if len(sizes) != count:
         raise ValueError(f"group_sizes must have a size for each of the {count} matrices of w, got {len(sizes)}")
@@ -258,7 +258,7 @@ def _swiglu_setting(
     return jnp.broadcast_to(checks.floats(name, value, [(), (count,)], positive=positive), (count,))
 
 
-def _check_group_sizes(rows: int, sizes: np.ndarray) -> None:
+def check_group_sizes(rows: int, sizes: np.ndarray) -> None:
     if (sizes < 0).any():
         raise ValueError(f"group_sizes must not be negative, got {sizes.min()} for group {sizes.argmin()}")
     if (total := sizes.sum(dtype=np.int64)) > rows:

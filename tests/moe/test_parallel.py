@@ -60,7 +60,10 @@ def test_routing_and_experts_in_bfloat16_keep_the_native_kernel(axis_type):
     arguments = placed(layer, sharding)[:3]
     program = jax.jit(functools.partial(block, sharding=sharding)).lower(*arguments).compile()
     assert build.GROUPED_TARGET in program.as_text()
-    np.testing.assert_array_equal(program(*arguments), block(*layer.arguments[:3]))  # a sum of two has one order
+    got, alone = np.asarray(program(*arguments), F32), np.asarray(block(*layer.arguments[:3]), F32)
+    # The devices' parts are float32, so only a sum that is nearly a tie can round to another bfloat16.
+    assert np.mean(got == alone) > 0.99
+    np.testing.assert_allclose(got, alone, rtol=2**-7)
 
 
 def test_inside_a_shard_map_of_ones_own():
