@@ -35,10 +35,22 @@ INLINE Shorts load_bytes(const char* source) {
 #endif
 }
 
+INLINE Words load_shorts(const char* source) {
+#if JAXATTN_LANES == 16 && defined(__AVX512F__)  // likewise
+  return (Words)_mm512_cvtepi16_epi32(load<__m256i>(source));
+#elif JAXATTN_LANES == 8 && defined(__AVX2__) && defined(__F16C__)
+  return (Words)_mm256_cvtepi16_epi32(load<__m128i>(source));
+#else
+  return __builtin_convertvector(load<Shorts>(source), Words);
+#endif
+}
+
 template <Format F>
 INLINE Floats widen_vector(const char* source) {
   if constexpr (F == Format::kFloat32) {
     return load<Floats>(source);
+  } else if constexpr (F == Format::kBfloat16) {
+    return (Floats)(load_shorts(source) << 16);
   } else if constexpr (F == Format::kFloat16) {
     return from_float16(load<Shorts>(source));
   } else if constexpr (F == Format::kE5m2) {

@@ -31,33 +31,47 @@ struct Piece {
   int inputs, outputs;
 };
 
-// The bytes that the next panel is decoded from. They are asked for a line at a time, while this one is multiplied.
-struct Upcoming {
-  const char* start = nullptr;
-  int64_t pitch = 0;
+// With AVX2's few registers, GCC would rather load a vector again for each use.
+INLINE Floats in_register(Floats x) {
+#if JAXATTN_LANES == 8 && defined(__AVX2__)
+  asm("" : "+x"(x));
+#endif
+  return x;
+}
+
+// Where a panel's sums go.
+struct Target {
+  float* out;
+  int64_t pitch;
+  int outputs;
 };
 
-// Add to `out[i][j]` the product of the row `x[i]` with the panel's row j, over an even number of vectors.
-template <int Inputs>
-void multiply(const float* const* x, const Floats* panel, int pitch, int vectors, float* out, int64_t out_pitch,
-              int outputs, const char* ahead, int64_t ahead_step) {
+// The bytes that the next panel is decoded from. They are asked for while this one is multiplied, a line at a time.
+struct Ahead {
+  const char* start;
+  int64_t pitch, step;  // between its rows, and along one for each kOutputs vectors
+};
+
+// Add to `out[i][j]` the product of the row `x[i]` with the panel's row j.
+template <int Inputs, bool Fetch = true>
+void multiply(const float* const* x, const Floats* panel, int pitch, int64_t vectors, Target target, Ahead ahead) {
   constexpr int kSums = round_up(Inputs * kOutputs, kLanes);
-  Floats sums[kSums] = {};
-  const float* rows[Inputs];
-  UNROLL for (int i = 0; i < Inputs; ++i) rows[i] = x[i];
-  for (int64_t v = 0; v < vectors; ++v, ahead += ahead_step) {
-    __builtin_prefetch(ahead, 0, 2);
+  Floats sums[Inputs * kOutputs];
+  UNROLL for (int i = 0; i < Inputs * kOutputs; ++i) sums[i] = Floats{};
+  _Pragma("GCC unroll 2") for (uint64_t v = 0; v < vectors; ++v) {
+    if (Fetch) __builtin_prefetch(ahead.start + v % kOutputs * ahead.pitch + v / kOutputs * ahead.step, 0, 2);
     Floats inputs[Inputs];
-    UNROLL for (int i = 0; i < Inputs; ++i) inputs[i] = load<Floats>(rows[i] + v * kLanes);
+    UNROLL for (int i = 0; i < Inputs; ++i) inputs[i] = load<Floats>(x[i] + v * kLanes);
     UNROLL for (int j = 0; j < kOutputs; ++j) {
-      Floats weights = panel[j * pitch + v];
+      Floats weights = in_register(panel[j * pitch + v]);
       UNROLL for (int i = 0; i < Inputs; ++i) sums[i * kOutputs + j] += inputs[i] * weights;
     }
   }
-  Floats totals[kSums / kLanes];
-  UNROLL for (int i = 0; i < kSums / kLanes; ++i) totals[i] = lane_sums(sums + i * kLanes);
+  Floats padded[kSums], totals[kSums / kLanes];
+  UNROLL for (int i = 0; i < kSums; ++i) padded[i] = i < Inputs * kOutputs ? sums[i] : Floats{};
+  UNROLL for (int i = 0; i < kSums / kLanes; ++i) totals[i] = lane_sums(padded + i * kLanes);
   for (int i = 0; i < Inputs; ++i) {
-    for (int j = 0; j < outputs; ++j) out[i * out_pitch + j] += scalars(totals)[i * kOutputs + j];
+    for (int j = 0; j < target.outputs; ++j) target.out[i * target.pitch + j] += scalars(totals)[i * kOutputs + j];
   }
 }
 
@@ -79,16 +93,19 @@ void run(const Product& product, const Piece& piece) {
     for (int top = 0; top < piece.outputs; top += height) {
       const int count = std::min(height, piece.outputs - top);
       const int64_t row = piece.first_output + top;
+      Ahead ahead = {reinterpret_cast<const char*>(panel), 0, 0};
       if (w.by_column) {
         read_rows_by_column(w, piece.group, row, count, first, depth, panel, pitch);
       } else {
         for (int j = 0; j < count; ++j) read_row(w, piece.group, row + j, first, depth, panel + j * pitch);
+        ahead = {w.address(piece.group, row + count, first), w.bytes(w.columns), w.bytes(kOutputs * kLanes)};
       }
       for (int i = 0; i < piece.inputs; i += kInputs) {
         for (int j = 0; j < count; j += kOutputs) {
-          kMultiply[std::min(kInputs, piece.inputs - i)](x + i, panel + j * pitch, pitch, vectors,
-                                                         out + i * w.rows + top + j, w.rows,
-                                                         std::min(kOutputs, count - j), w.values, 0);
+          Target target = {out + i * w.rows + top + j, w.rows, std::min(kOutputs, count - j)};
+          const int inputs = std::min(kInputs, piece.inputs - i);
+          auto function = i > 0 && inputs == kInputs ? multiply<kInputs, false> : kMultiply[inputs];
+          function(x + i, panel + j * pitch, pitch, vectors, target, ahead);
         }
       }
     }

@@ -74,15 +74,31 @@ inline void read_fp4(const Weights& w, int64_t group, int64_t row, int64_t first
   if (depth % kChunk) *result = Floats{};
 }
 
+// `count` values, times a factor that only e4m3 has, with zeros up to the end of their last chunk.
+template <Format F>
+inline void read_scaled(const char* source, int count, float factor, Floats* result) {
+  for (; count >= kChunk; count -= kChunk) {
+    UNROLL for (int i = 0; i < 2; ++i, source += kLanes * bytes_of(F)) {
+      *result++ = F == Format::kE4m3 ? widen_vector<F>(source) * factor : widen_vector<F>(source);
+    }
+  }
+  if (!count) return;
+  read_head(F, source, count, reinterpret_cast<Chunk*>(result));
+  for (int i = 0; i < 2; ++i) result[i] *= factor;
+}
+
 // `depth` values of a row from the column `first`, with zeros up to the end of their last chunk.
 inline void read_row(const Weights& w, int64_t group, int64_t row, int64_t first, int depth, Floats* result) {
   if (w.fp4) return (w.block_columns == 16 ? read_fp4<16> : read_fp4<32>)(w, group, row, first, depth, result);
-  read_head(w.format, w.address(group, row, first), depth, reinterpret_cast<Chunk*>(result));
-  if (!w.block_scales) return;
+  const char* source = w.address(group, row, first);
+  if (!w.block_scales) {
+    return with_format(w.format, [&](auto format) { read_scaled<decltype(format)::value>(source, depth, 1, result); });
+  }
   const auto* scales = reinterpret_cast<const float*>(w.block_scales) + w.scale_index(group, row / w.block_rows, 0);
-  for (int64_t column = first, block = first / w.block_columns; column < first + depth; ++block) {
-    int64_t end = std::min((block + 1) * w.block_columns, first + depth);
-    for (float scale = scales[block]; column < end; column += kLanes) *result++ *= scale;
+  for (int64_t done = 0, block = first / w.block_columns; done < depth; ++block) {
+    const int64_t end = std::min<int64_t>((block + 1) * w.block_columns - first, depth);
+    read_scaled<Format::kE4m3>(source + done, end - done, scales[block], result + done / kLanes);
+    done = end;
   }
 }
 
