@@ -46,7 +46,7 @@ plugins:
 nav:
   - index.md
   - Getting started: [install.md, tutorial.md, api.md, cli.md, migrating.md]
-  - Guide: [cache.md, attention.md, masks.md, mla.md, jit.md, backends.md, serving.md, sampling.md, sharding.md, cascade.md, trees.md, quant.md]
+  - Guide: [cache.md, attention.md, masks.md, mla.md, jit.md, backends.md, serving.md, sampling.md, sharding.md, cascade.md, trees.md, quant.md, moe.md]
   - With Torch: [bridge.md, transformers.md, torch_backend.md]
   - Evidence and internals: [performance.md, verification.md, kernels.md]
   - Reference:
@@ -54,6 +54,7 @@ nav:
       - reference/serving.md
       - reference/compat.md
       - reference/quant.md
+      - reference/moe.md
       - reference/bridge.md
       - reference/torch_backend.md
       - reference/offline.md

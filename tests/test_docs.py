@@ -26,6 +26,7 @@ PUBLIC_MODULES = [
     "jaxattn.compat.flash_attn",
     "jaxattn.compat.sgl_kernel",
     "jaxattn.quant",
+    "jaxattn.moe",
     "jaxattn.bridge",
     "jaxattn.bridge.hf",
     "jaxattn.torch_backend",
