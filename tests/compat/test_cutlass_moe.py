@@ -192,7 +192,8 @@ def test_masked_products(kind):
     a, b = operand(kind, EXPERTS, 130, 160), operand(kind, EXPERTS, 136, 160)
     masked_m = np.array([7, 0, 200])  # traced, so the last is clamped
     a.scales[0, 7:] = a.scales[1] = b.scales[1] = 0xFF  # NaN
-    given = {"lhs": groups_last(*a[:2]), "rhs": groups_last(*b[:2]), "out": None, "masked_m": masked_m, "alpha": A2}
+    given = {"lhs": groups_last(*a[:2]), "rhs": groups_last(*b[:2]), "out": None, "masked_m": masked_m}
+    given["alpha"] = A2.reshape(1, 1, -1) if kind == "nvfp4" else A2
     out = jitted(ours.grouped_gemm_nt_masked, **given, **FORMATS[kind], c_dtype="float32", alpha_dtype="float32")
     want = np.einsum("lmk,lnk,l,ml->mln", a.exact, b.exact, A2, np.arange(130)[:, None] < masked_m, optimize=True)
     assert_rows_close(np.asarray(out).swapaxes(1, 2).reshape(-1, 136), want.reshape(-1, 136), 1e-5)

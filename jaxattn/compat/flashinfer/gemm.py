@@ -81,7 +81,7 @@ def grouped_gemm_nt_masked(
         sf_dtype: `"float8_e4m3fn"` for NVFP4, or `"float8_e8m0fnu"` for MXFP4 and MXFP8.
         c_dtype: The result's dtype: bfloat16, float16, float32 or fp8, which saturates.
         sf_vec_size: 16 for NVFP4, and otherwise 32.
-        **kwargs: `alpha`, a factor for each group, `[l]`.
+        **kwargs: `alpha`, a factor for each group, `[l]` or `[1, 1, l]`.
 
     Returns:
         The products, `[m, n, l]`, with zeros from row `masked_m[i]` on.
@@ -102,7 +102,10 @@ def grouped_gemm_nt_masked(
     if out is not None:
         operands.shaped("out", out, "m, n, l", (m, n, count), [dtype])
     sizes = _sizes(masked_m, count, m)
-    alpha = operands.per_expert("alpha", 1.0 if kwargs.get("alpha") is None else kwargs["alpha"], count)
+    alpha = 1.0 if kwargs.get("alpha") is None else kwargs["alpha"]
+    if getattr(alpha, "shape", None) == (1, 1, count):
+        alpha = jnp.ravel(alpha)
+    alpha = operands.per_expert("alpha", alpha, count)
     if b.dtype == U8:
         w = operands.fp4_weights("rhs[1]", b, b_scales, sf_vec_size, alpha)
     else:
