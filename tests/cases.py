@@ -6,6 +6,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 
 import jaxattn as ja
 from tests import reference
@@ -59,6 +60,14 @@ def arrange(pool, layout, kv_axis, widths=(None, None)):
         return pair
     joined = np.concatenate(pair, axis=-1)
     return joined if layout in ("NHD", "HND") else np.einsum(f"LBNHC->{layout}", joined)
+
+
+def untouched(cache):
+    """Inside `jax.jit`, a new cache of many GB without the work of filling it. Only written slots may be read."""
+    if jax.default_backend() != "cpu":
+        return cache  # a GPU fills it at once, and its allocator could hand back what an earlier test wrote
+    leave_alone = buffer_callback(lambda context, out: None, jax.ShapeDtypeStruct(cache.data.shape, cache.data.dtype))
+    return dataclasses.replace(cache, data=leave_alone())
 
 
 def bits(tree):

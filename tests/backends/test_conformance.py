@@ -30,6 +30,7 @@ from tests.cases import (
     is_mosaic,
     least_dim,
     small,
+    untouched,
 )
 
 # Decode, multi-token decode, an empty request, prefill, a chunk, and more queries than keys.
@@ -447,7 +448,7 @@ def test_offsets_past_32_bits(backend, kv_dtype):
 
     @jax.jit
     def run(q, k, v, batch, slots):
-        cache = ja.KVCache.zeros(131080, 16, 8, 128, dtype=kv_dtype).write(k, v, slots, backend=backend)
+        cache = untouched(ja.KVCache.zeros(131080, 16, 8, 128, dtype=kv_dtype)).write(k, v, slots, backend=backend)
         return ja.paged_attention(q, cache, batch, return_lse=True, backend=backend), cache.data[131079, 1, 15]
 
     q, k, v = (x.astype(BF16) for x in case.requests[0])

@@ -7,7 +7,7 @@ import pytest
 import jaxattn as ja
 from tests import reference
 from tests.backends.test_masks import random_mask, random_ranges
-from tests.cases import BF16, E4M3, E5M2, F16, F32, LatentCase, assert_close, bits, finest, is_mosaic
+from tests.cases import BF16, E4M3, E5M2, F16, F32, LatentCase, assert_close, bits, finest, is_mosaic, untouched
 
 # Decode, multi-token decode, an empty request, prefill, a chunk, and more queries than keys.
 MIXED = [(1, 400), (2, 67), (0, 9), (9, 9), (1, 1), (7, 200), (5, 2)]
@@ -187,7 +187,7 @@ def test_latent_offsets_past_32_bits(backend):
 
     @jax.jit
     def run(q, latent, rope, batch, slots):
-        cache = ja.LatentCache.zeros(466041, 16, dtype=E4M3).write(latent, rope, slots, backend=backend)
+        cache = untouched(ja.LatentCache.zeros(466041, 16, dtype=E4M3)).write(latent, rope, slots, backend=backend)
         return ja.mla_attention(*q, cache, batch, scale=case.scale, return_lse=True, backend=backend), cache.data[
             -1, 15
         ]

@@ -6,7 +6,7 @@ import pytest
 
 import jaxattn as ja
 from tests import reference
-from tests.cases import BF16, E4M3, F32, SIDE_BY_SIDE, Case, assert_close, bits, small
+from tests.cases import BF16, E4M3, F32, SIDE_BY_SIDE, Case, assert_close, bits, small, untouched
 
 LENGTHS = [(1, 300), (3, 67), (0, 9), (40, 150), (5, 2)]
 
@@ -73,7 +73,7 @@ def test_offsets_past_32_bits_where_heads_lie_far_apart(backend):
     @jax.jit
     def run(q, k, v, batch, slots):
         cache = ja.KVCache.zeros(150001, 16, 8, 128, dtype=E4M3, layout="LHBNC", kv_axis=-1, num_layers=1)
-        cache = cache.write(k, v, slots, layer=0, backend=backend)
+        cache = untouched(cache).write(k, v, slots, layer=0, backend=backend)
         return ja.paged_attention(q, cache, batch, layer=0, return_lse=True, backend=backend), cache.data[0, 7, -1, 15]
 
     q, k, v = (x.astype(BF16) for x in case.requests[0])
