@@ -15,7 +15,7 @@ from jaxattn.moe.layer import Activation, ExpertLayer, RowOrder
 from jaxattn.moe.matrices import Matrices
 from jaxattn.moe.parallel import ExpertSharding
 from jaxattn.moe.quantized import QuantizedWeights, check_shapes
-from jaxattn.quant.common import F16, F32, FLOATS, one_of
+from jaxattn.quant.common import BF16, F16, F32, FLOATS, one_of
 
 
 def experts(
@@ -82,6 +82,11 @@ def experts(
     _check_sizes(x, first, second, gated=activation != "relu2")
     if activation == "relu2" and order != "gate_up":
         raise ValueError(f"order={order!r} is for an activation with a gate, and 'relu2' has none")
+    if order.endswith("interleaved") and first.scale is not None and first.scale.shape[1] not in (1, first.shape[1]):
+        raise ValueError(
+            f"with order={order!r} a run of rows mixes the gate and the up projection, so w_in.scale must be for each "
+            f"expert or for each row; got shape {first.scale.shape}"
+        )
     ids, weights = _picks(ids, weights, len(x))
     dtype = _out_dtype(out_dtype, x)
     layer = ExpertLayer(
@@ -95,12 +100,10 @@ def experts(
         activation=activation,
         order=order,
         weigh_input=rules.flag("weigh_input", weigh_input),
-        part_dtype=dtype if dtype == x.dtype else F32,
+        part_dtype=BF16 if dtype == x.dtype == BF16 else F32,  # float16 may overflow before a result is weighed
     )
-    if checks.is_traced(first_expert):
-        ids = ids - checks.indices("first_expert", first_expert, 0)
-    elif offset := checks.static_int("first_expert", first_expert, minimum=0):
-        ids = ids - checks.indices("first_expert", offset, 0)
+    if checks.is_traced(first_expert) or checks.static_int("first_expert", first_expert, minimum=0):
+        ids = jnp.where(ids < 0, -1, ids - checks.indices("first_expert", first_expert, 0))
     if sharding is None:
         _refuse_divided({"w_in": first, "w_out": second}, "pass sharding=moe.ExpertSharding(...)")
         x, ids, weights = placement.replicated((x, ids, weights))

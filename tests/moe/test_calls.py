@@ -23,6 +23,7 @@ GOOD = {
     Quantized.mxfp4: {"values": CODES, "block_scales": CODES[..., :2]},
 }
 MXFP4 = Quantized.mxfp4(**GOOD[Quantized.mxfp4])
+HALVES = Quantized.fp8(np.zeros((5, 64, 64), E4M3), np.ones((5, 2)))
 BAD = [
     (moe.route, {"logits": np.zeros(8, F32)}, "logits must have shape [T, E]"),
     (moe.route, {"top_k": 9}, "top_k must be at most the 8 experts"),
@@ -53,6 +54,11 @@ BAD = [
     (moe.experts, {"ids": np.zeros((9, 2), F32)}, "ids must hold integers"),
     (moe.experts, {"weights": np.zeros((9, 3), F32)}, "weights must have"),
     (moe.experts, {"bias_in": np.zeros((5, 32), F32)}, "bias_in must have a value for each row of w_in"),
+    (
+        moe.experts,
+        {"w_in": HALVES, "order": "gate_up_interleaved"},
+        "w_in.scale must be for each expert or for each row",
+    ),
     (moe.experts, {"activation": "silu"}, "activation must be one of"),
     (moe.experts, {"activation": "geglu", "alpha": 2.0}, "alpha is a setting of 'swiglu'"),
     (moe.experts, {"activation": "relu2"}, "w_out must be [E, H, I] = (5, 64, 64)"),

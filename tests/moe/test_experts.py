@@ -136,6 +136,17 @@ def test_a_stack_of_layers(backend, transformation):
         layer.verify(got)
 
 
+def test_padding_stays_padding_whatever_a_traced_first_expert_is(backend):
+    x, w_in, w_out, ids, weights = Layer().arguments
+    run = functools.partial(moe.experts, x, w_in, w_out, np.full_like(ids, -1), weights, backend=backend)
+    assert not jax.jit(lambda first: run(first_expert=first))(-1).any()
+
+
+def test_a_result_may_be_past_float16_until_it_is_weighed(backend):
+    x, w_in, w_out = np.ones((1, 1), F16), np.full((1, 2, 1), 100, F16), np.full((1, 1, 1), 10, F16)
+    assert moe.experts(x, w_in, w_out, [[0]], [[0.1]], backend=backend).tolist() == [[10_000]]
+
+
 def test_no_tokens_and_no_picks(backend):
     x, w_in, w_out, ids, weights = Layer().arguments
     assert moe.experts(x[:0], w_in, w_out, ids[:0], weights[:0], backend=backend).shape == (0, 64)

@@ -82,7 +82,8 @@ def grouped_kernel(
         up = tl.full((S.tile_outputs, S.tile_inputs), 0, tl.float32)
 
     X += sources.to(tl.int64)[None, :] * S.k
-    for step in tl.range((S.k + S.tile_k - 1) // S.tile_k, num_stages=S.num_stages):  # so that scales are staged too
+    # Named here, the stages also hold the block scales, wherever each thread has 4 aligned bytes of them to copy.
+    for step in tl.range((S.k + S.tile_k - 1) // S.tile_k, num_stages=S.num_stages):
         columns = step * S.tile_k + tl.arange(0, S.tile_k)[:, None]
         wanted = present[None, :]
         if S.k % S.tile_k != 0:
