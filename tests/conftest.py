@@ -12,6 +12,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# NumPy reads this when it is imported. The interpreters make thousands of small products, between which BLAS's other
+# threads would spin, and in which they would wait for a core that another worker has.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 GPU_BACKENDS = ("triton", "mosaic")
 
