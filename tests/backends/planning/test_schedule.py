@@ -45,14 +45,19 @@ def plan_of(jobs, lengths, ranges=None, least_block=32):
     return scheduling.read_plan(interpreter.run_on_host(launch))
 
 
+def read_by_xla(lengths):
+    """Each request's first row, rows, keys and context. On the host, since an emulated GPU is slow at it."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return [np.asarray(x, np.int64) for x in (*lengths.spans(), lengths.contexts())]
+
+
 def reach_of_ranges(ranges, key_len):
     seen = [(begin, end) for begin, end in np.clip(ranges, 0, key_len).tolist() if begin < end]
     return (min(begin for begin, _ in seen), max(end for _, end in seen)) if seen else (0, 0)
 
 
 def check_schedule(job, lengths, schedule=None, ranges=None):
-    starts, query_lens, key_lens = (np.asarray(x, np.int64) for x in lengths.spans())
-    contexts = np.asarray(lengths.contexts(), np.int64)
+    starts, query_lens, key_lens, contexts = read_by_xla(lengths)
     schedule = schedule or plan_of([job], lengths, ranges).schedules[0]
     assert (np.diff(schedule.worker_starts) >= 0).all() and schedule.worker_starts[-1] <= len(schedule.pieces)
 
@@ -147,7 +152,7 @@ def test_bad_lengths_are_read_as_the_xla_backend_reads_them(wild):
     lengths.query_start_loc[[0, 511, 700]] = 5, wild, 3
     lengths.seq_lens[[1, 512]] = wild
     plan = plan_of([NARROW, WIDE], lengths)
-    starts, query_lens, _ = lengths.spans()
+    starts, query_lens, *_ = read_by_xla(lengths)
     assert plan.owned.tolist() == [5, starts[-1] + query_lens[-1]]
     for job, schedule in zip([NARROW, WIDE], plan.schedules, strict=True):
         check_schedule(job, lengths, schedule)
