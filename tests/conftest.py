@@ -1,4 +1,5 @@
 import ctypes
+import functools
 import gc
 import os
 import signal
@@ -115,6 +116,17 @@ def _free_compiled_programs():
     jax.clear_caches()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or the process would keep its largest size
+
+
+@pytest.fixture
+def without_listings(monkeypatch):
+    """Reports have None for `sass`. The disassembler takes half a second to start, several times what `ptxas` needs."""
+    from jaxattn.offline import machine_code, program
+
+    run = machine_code._run
+    monkeypatch.setattr(machine_code, "_run", lambda tool, *rest: None if tool == "nvdisasm" else run(tool, *rest))
+    # Other tests must not find these reports in the process's cache.
+    monkeypatch.setattr(program, "_assemble", functools.cache(program._assemble.__wrapped__))
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from jaxattn import offline
 from jaxattn.offline.workloads import GPU_WORKLOADS
 from tests.transformations import ATTENTION, KERNELS, TRANSFORMATIONS, stacked
 
-pytestmark = [pytest.mark.machine_code, pytest.mark.floor]
+pytestmark = [pytest.mark.machine_code, pytest.mark.floor, pytest.mark.usefixtures("without_listings")]
 
 OUR_CALL = re.compile(r'custom_call_target="(?:triton_kernel_call_ffi|mosaic_gpu_v2)".*')
 

@@ -101,6 +101,7 @@ def test_reading_copying_and_swapping_latents_are_as_on_one_device(scheme):
 
 @pytest.mark.machine_code
 @pytest.mark.parametrize("kernels", ["triton", "mosaic"])
+@pytest.mark.usefixtures("without_listings")
 def test_with_128_heads_on_8_h100s_nothing_travels(kernels):
     sharding = make_sharding("heads", offline.describe_gpus(8))
     cache = jax.eval_shape(lambda: ja.LatentCache.zeros(2**16, 16, sharding=sharding))

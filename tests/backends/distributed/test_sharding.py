@@ -265,6 +265,7 @@ def test_two_processes_share_one_context():
 @pytest.mark.machine_code
 @pytest.mark.parametrize("kernels", ["triton", "mosaic"])
 @pytest.mark.parametrize("scheme", ["heads", "requests", "context"])
+@pytest.mark.usefixtures("without_listings")
 def test_on_8_h100s_only_outputs_and_lses_travel(scheme, kernels):
     sharding = make_sharding(
         scheme, offline.describe_gpus(8), AxisType.Explicit if scheme == "context" else AxisType.Auto

@@ -64,6 +64,7 @@ def test_unusual_shapes_with_every_option_compile_and_fit(layout, kv_axis, chang
 
 @pytest.mark.parametrize("workload", [CASCADE, TREES["large tree"]], ids=["cascade", "tree"])
 @pytest.mark.parametrize("kernels", ["triton", "mosaic"])
+@pytest.mark.usefixtures("without_listings")
 def test_cascade_and_trees_compile_without_spills_or_copies(workload, kernels):
     report = offline.report(functools.partial(workload.step, backend=kernels), *workload.shapes(), donate_argnums=1)
     assert [(kernel.spill_bytes, kernel.warnings) for kernel in report.kernels] == [(0, ())] * len(report.kernels)
