@@ -40,7 +40,8 @@ def first_above(ends: jax.Array, places: jax.Array) -> jax.Array:
         return jnp.where(ends[None] > places[:, None], index[None], ends.size).min(axis=1)
 
     def search() -> jax.Array:
-        return count_up_to(jax.lax.cummax(ends), places)
+        # Fused with what reads it, the unrolled search takes JAX 0.11.2 most of a minute to compile for a CPU.
+        return jax.lax.optimization_barrier(count_up_to(jax.lax.cummax(ends), places))
 
     comparisons = ends.size * places.size
     if comparisons <= _MAX_COMPARISONS:
