@@ -45,7 +45,8 @@ def test_quantised_weights(backend, kind, dtype):
 
 @pytest.mark.floor
 def test_gpt_oss_in_mxfp4(backend):
-    Layer("mxfp4", hidden=96, biases=True, options=GPT_OSS).check(backend)
+    """It has several steps, so that one's weights are decoded while another's are multiplied."""
+    Layer("mxfp4", hidden=288, biases=True, options=GPT_OSS).check(backend)
 
 
 @pytest.mark.parametrize(

@@ -160,6 +160,10 @@ def _accumulate(
         sums += tl.dot(w.to(x.dtype), x, input_precision="ieee") * scales[:, None]
     else:
         sums = tl.dot(w.to(x.dtype), x, sums, input_precision="ieee")
+        if S.format != "float" and S.capability == 90:
+            # Using the sums makes this step wait for its product. Triton 3.6 would otherwise decode the next step's
+            # weights into the registers that the tensor cores are still reading.
+            sums = tl.where(step >= 0, sums, 0)
     return sums
 
 
