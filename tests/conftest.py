@@ -45,11 +45,12 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         marks = {"mosaic-interpret": pytest.mark.mosaic, **dict.fromkeys(GPU_BACKENDS, pytest.mark.on_gpu)}
-        if not metafunc.definition.get_closest_marker("floor"):  # `make test` has time only for that sample
-            marks["triton-interpret"] = pytest.mark.long
-        names = chosen_backends(metafunc.config)
+        names, slow = chosen_backends(metafunc.config), ["triton-interpret"]
         if metafunc.definition.get_closest_marker("experts"):
             names = [name for name in names if not name.startswith("mosaic")]
+            slow.append("xla")
+        if not metafunc.definition.get_closest_marker("floor"):  # `make test` has time only for that sample
+            marks |= dict.fromkeys(slow, pytest.mark.long)
         metafunc.parametrize("backend", [pytest.param(name, marks=marks.get(name, ())) for name in names])
 
 

@@ -58,6 +58,8 @@ def test_five_launches_with_tensor_cores_no_spill_and_no_copy_of_a_weight(kind, 
         assert not kernel.main_loop["F2F"]  # a slow kind of conversion
         # Loads are staged, except for fp4's scales where a thread has fewer than the 4 bytes of the smallest copy.
         assert kernel.main_loop["LDG"] <= (2 if "fp4" in kind else 0)
+        if kind != "bf16":  # no product is left running while its registers are given the next weights
+            assert set(re.findall(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)", kernel.sass)) == {"0x0"}
     between_products = 2 * tokens * TOP_K * (INNER + HIDDEN)
     assert report.temp_bytes < 1.01 * between_products
 
