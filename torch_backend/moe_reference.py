@@ -50,7 +50,7 @@ def _best_first(x: Tensor) -> Tensor:
 
 def experts(given: dict[str, Any]) -> Tensor:
     w_in, w_out = expert_weights.unflatten("w_in", given), expert_weights.unflatten("w_out", given)
-    x, ids, count = given["x"].float(), given["ids"].long() - given["first_expert"], w_in.shape[0]
+    x, ids, count = given["x"].float(), local_ids(given), w_in.shape[0]
     out = torch.zeros_like(x)
     for expert in ids[(ids >= 0) & (ids < count)].unique().tolist():
         tokens, picks = (ids == expert).nonzero(as_tuple=True)
@@ -70,6 +70,11 @@ def grouped_matmul(given: dict[str, Any]) -> Tensor:
             out[start : start + size] = _project(x[start : start + size], w, None, group)
             start += size
     return out.to(given["out_dtype"])
+
+
+def local_ids(given: dict[str, Any]) -> Tensor:
+    """Padding stays padding, even if a `first_expert` on a GPU, which is not checked, is negative."""
+    return torch.where(given["ids"] < 0, -1, given["ids"].long() - given["first_expert"])
 
 
 def gate_and_up(x: Tensor, order: str) -> tuple[Tensor, Tensor]:

@@ -89,7 +89,7 @@ def run(given: dict[str, Any]) -> Tensor:
         if given[name] is not None:
             keywords[f"swiglu_{name}"] = given[name].expand(count).contiguous()
     # On one rank it takes every id for an expert's. So the picks that add nothing go to a second, absent rank.
-    ids = given["ids"].long() - given["first_expert"]
+    ids = moe_reference.local_ids(given)
     results = entry_points.cutlass_fused_moe(
         token_selected_experts=dense(ids.where((ids >= 0) & (ids < count), count).int()),
         token_final_scales=dense(given["weights"].float()),

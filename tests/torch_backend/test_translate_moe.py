@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.gpu_quant import TOLERANCE, difference
 from jaxattn import bridge
-from jaxattn.torch_backend import entry_points, moe, translate_moe
+from jaxattn.torch_backend import entry_points, moe, moe_reference, translate_moe
 from tests import peers  # noqa: F401  (which keeps FlashInfer from downloading)
 from tests.moe.torch_layers import E4M3, EXPERTS, HIDDEN, gpt_oss_options, layer, normal
 
@@ -123,3 +123,8 @@ def test_what_flashinfer_cannot_run_is_refused_by_name():
         moe.route(normal(2, 4), 2, backend="flashinfer")
     with pytest.raises(NotImplementedError, match="not grouped_matmul"):
         moe.grouped_matmul(plain[0], plain[2], [1, 1, 1, 1], backend="flashinfer")
+
+
+def test_padding_stays_padding_whatever_an_unchecked_first_expert_is():
+    given = {"ids": torch.tensor([[-1, 2]]), "first_expert": torch.tensor(-1)}
+    assert moe_reference.local_ids(given).tolist() == [[-1, 3]]
