@@ -3,7 +3,6 @@
 Only their types are checked here. Every other rule is that of `jaxattn.moe`.
 """
 
-import numbers
 from typing import Any, get_args
 
 import torch
@@ -29,8 +28,6 @@ def route(
     top_groups: Any,
     scale: Any,
 ) -> dict[str, Any]:
-    if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
-        raise TypeError(f"scale must be a Python number, got {scale!r}")
     return {
         "logits": arguments.tensor("logits", logits, "T, E", dtypes.FLOATS),
         "top_k": rules.count("top_k", top_k, minimum=1),
@@ -40,7 +37,7 @@ def route(
         "bias_on": one_of("bias_on", bias_on, ("scores", "logits")),
         "groups": None if groups is None else rules.count("groups", groups, minimum=1),
         "top_groups": None if top_groups is None else rules.count("top_groups", top_groups, minimum=1),
-        "scale": float(scale),
+        "scale": rules.real("scale", scale),
     }
 
 

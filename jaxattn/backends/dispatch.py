@@ -48,9 +48,7 @@ def _load(choice: Choice, pages: Pages) -> Backend:
 
 def _watched(choice: Choice, x: jax.Array) -> jax.Array:
     """`x` is an input of the call."""
-    if choice.named_by is None and choice.target.platform == "gpu":
-        return x
-    return platforms.watched(x, choice.name if choice.named_by else None, choice.target.name)
+    return platforms.watched_for(x, choice.name if choice.named_by else None, choice.target)
 
 
 def explain(name: str, problem: Problem) -> str:

@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxattn.backends.registry import BACKENDS, PORTABLE
+from jaxattn.backends.target import Target
 
 _NO_KERNELS = (
     "jaxattn is using its slow XLA backend on a GPU, because the function was traced for {traced_for}. To get the GPU "
@@ -27,6 +28,11 @@ def watched(x: jax.Array, named: str | None, traced_for: str) -> jax.Array:
     if named is not None and BACKENDS[named].platform is None:
         return x
     return _watch.bind(x, named=named, traced_for=traced_for)
+
+
+def watched_for(x: jax.Array, named: str | None, target: Target) -> jax.Array:
+    """The same for a choice of `selection`. An automatic one on a GPU falls back by itself, and needs no watching."""
+    return x if named is None and target.platform == "gpu" else watched(x, named, target.name)
 
 
 def _lower(context: mlir.LoweringRuleContext, x: Any, *, named: str | None, traced_for: str) -> list[Any]:

@@ -46,6 +46,12 @@ def count(name: str, value: Any, *, minimum: int) -> int:
     return number
 
 
+def real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a Python number (static under jax.jit), got {value!r}")
+    return float(value)
+
+
 def cap(name: str, value: Any) -> float | None:
     """A positive number, where 0 means None."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):

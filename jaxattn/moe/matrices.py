@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxattn.core.pytrees import static_field
+from jaxattn.quant import layouts
 
 type WeightFormat = Literal["float", "fp8", "nvfp4", "mxfp4"]
 
@@ -41,11 +42,10 @@ class Matrices:
         """Where each row is stored, for the gate's rows and then the up projection's. None if that is their order."""
         count = self.shape[1]
         rows = np.arange(count, dtype=np.int32)
+        if self.shuffle:
+            rows = layouts.shuffle(rows, 0, run=self.shuffle, undo=True)
         if order.endswith("interleaved"):
             rows = rows.reshape(-1, 2).T.ravel()
         if order.startswith("up_gate"):
             rows = np.roll(rows, count // 2)
-        if self.shuffle:
-            within, step = rows % self.shuffle, self.shuffle // 8
-            rows = rows - within + 8 * (within % step) + within // step
         return None if (rows == np.arange(count)).all() else rows

@@ -1,7 +1,6 @@
 """The public call that turns a router's logits into picks."""
 
 import functools
-import numbers
 from typing import Literal, get_args
 
 import jax
@@ -60,9 +59,8 @@ def route(
         raise ValueError("scoring='none' leaves the logits as the weights, so it needs normalize=False")
     if one_of("bias_on", bias_on, ("scores", "logits")) == "logits" and bias is None:
         raise ValueError("bias_on='logits' needs a bias")
-    if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
-        raise TypeError(f"scale must be a Python number (static under jax.jit), got {scale!r}")
-    rules.check_numbers("scale", [float(scale)], positive=False, logits=False)
+    scale = rules.real("scale", scale)
+    rules.check_numbers("scale", [scale], positive=False, logits=False)
     groups, top_groups = _groups(groups, top_groups, count)
     top_k, choices = checks.static_int("top_k", top_k, minimum=1), count // groups * top_groups
     if top_k > choices:
@@ -76,7 +74,7 @@ def route(
         by_logits=bias_on == "logits" or (bias is None and groups == 1),
         groups=groups,
         top_groups=top_groups,
-        scale=float(scale),
+        scale=scale,
     )
     if not (isinstance(bias, jax.Array) and bias.shape == (count,) and bias.dtype in FLOATS):
         bias = None if bias is None else checks.floats("bias", bias, [(count,)], logits=True)

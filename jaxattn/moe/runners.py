@@ -54,9 +54,7 @@ class Runner:
         return self._run("grouped_matmul", (dtype,), w, self._watched(x), starts)
 
     def _watched(self, x: jax.Array) -> jax.Array:
-        if self.named is None and self.target.platform == "gpu":
-            return x
-        return platforms.watched(x, self.named, self.target.name)
+        return platforms.watched_for(x, self.named, self.target)
 
     def _run(self, method: str, static: tuple[Any, ...], *arrays: Any) -> Any:
         run, run_plainly = (functools.partial(getattr(each, method), *static) for each in (self.kernels, _PLAIN))

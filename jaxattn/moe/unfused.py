@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxattn.core import ragged
 from jaxattn.moe import picking
 from jaxattn.moe.layer import ExpertLayer
 from jaxattn.moe.matrices import Matrices
@@ -53,7 +54,7 @@ class Unfused:
         positions = jnp.arange(len(x), dtype=jnp.int32)
         products = self.multiply(w, x, positions, starts)
         if w.format != "float":
-            owners = jnp.minimum(jnp.searchsorted(starts[1:], positions, side="right"), w.shape[0] - 1)
+            owners = ragged.owners(starts[1:], positions)
             products = jnp.where(positions[:, None] < starts[-1], _finish(products, w, owners), 0)
         return products.astype(dtype)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxattn.core import checks, fp8
@@ -147,7 +148,9 @@ def unswizzle(scales: jax.Array, rows: int, blocks: int, layout: str) -> jax.Arr
     return tiles.swapaxes(-4, -2).reshape(scales.shape)[..., :rows, :blocks]
 
 
-def shuffle(x: jax.Array, axis: int, *, undo: bool = False) -> jax.Array:
+def shuffle[A: (jax.Array, np.ndarray)](x: A, axis: int, *, run: int = 32, undo: bool = False) -> A:
+    """Within each `run` of `8 * s` along the axis, move `r` to `8 * (r % s) + r // s`."""
     axis %= x.ndim
-    runs = x.reshape(*x.shape[:axis], x.shape[axis] // 32, *((4, 8) if undo else (8, 4)), *x.shape[axis + 1 :])
+    split = (run // 8, 8) if undo else (8, run // 8)
+    runs = x.reshape(*x.shape[:axis], x.shape[axis] // run, *split, *x.shape[axis + 1 :])
     return runs.swapaxes(axis + 1, axis + 2).reshape(x.shape)

@@ -7,7 +7,7 @@ import jax
 from jaxattn.compat.common import check_among
 from jaxattn.core import checks, fp8
 from jaxattn.quant.common import E8M0, FLOATS, U8, multiple
-from jaxattn.quant.layouts import nvfp4_block_scale_interleave
+from jaxattn.quant.layouts import nvfp4_block_scale_interleave, shuffle
 
 _DTYPES = (U8, fp8.E4M3, E8M0, *FLOATS)
 
@@ -40,7 +40,7 @@ def shuffle_matrix_a(input_tensor: Any, epilogue_tile_m: int) -> jax.Array:
     x = checks.tensor("input_tensor", input_tensor, "N, K", _DTYPES)
     run = 16 if checks.static_int("epilogue_tile_m", epilogue_tile_m, minimum=1) % 128 else 32
     multiple("input_tensor", x.shape, 0, run)
-    return x.reshape(len(x) // run, 8, run // 8, x.shape[1]).swapaxes(1, 2).reshape(x.shape)
+    return shuffle(x, 0, run=run)
 
 
 def shuffle_matrix_sf_a(input_tensor: Any, epilogue_tile_m: int, num_elts_per_sf: int = 16) -> jax.Array:

@@ -21,11 +21,11 @@ struct Weights {
     return values + bytes(group * rows * columns + (by_column ? column * rows + row : row * columns + column));
   }
 
-  // Of a block's scale. The 128x4 layout is described in quant/layouts.py.
-  int64_t scale_index(int64_t group, int64_t row, int64_t block) const {
+  // Of a row's first block scale. The 128x4 layout is described in quant/layouts.py.
+  int64_t scale_index(int64_t group, int64_t row) const {
     int64_t start = group * scale_rows * scale_columns;
-    if (!swizzled) return start + row * scale_columns + block;
-    return start + row / 128 * 128 * scale_columns + row % 32 * 16 + row % 128 / 32 * 4 + block / 4 * 512 + block % 4;
+    if (!swizzled) return start + row * scale_columns;
+    return start + row / 128 * 128 * scale_columns + row % 32 * 16 + row % 128 / 32 * 4;
   }
 };
 
@@ -65,7 +65,7 @@ template <int Block>
 inline void read_fp4(const Weights& w, int64_t group, int64_t row, int64_t first, int depth, Floats* result) {
   static const ScaleTable table;
   const float* factors = Block == 16 ? table.e4m3 : table.e8m0;
-  const auto* scales = reinterpret_cast<const uint8_t*>(w.block_scales) + w.scale_index(group, row, 0);
+  const auto* scales = reinterpret_cast<const uint8_t*>(w.block_scales) + w.scale_index(group, row);
   const char* codes = w.address(group, row, first);
   for (uint64_t block = first / Block, end = block + depth / Block; block < end; ++block) {
     float factor = factors[scales[w.swizzled ? block / 4 * 512 + block % 4 : block]];
@@ -94,7 +94,7 @@ inline void read_row(const Weights& w, int64_t group, int64_t row, int64_t first
   if (!w.block_scales) {
     return with_format(w.format, [&](auto format) { read_scaled<decltype(format)::value>(source, depth, 1, result); });
   }
-  const auto* scales = reinterpret_cast<const float*>(w.block_scales) + w.scale_index(group, row / w.block_rows, 0);
+  const auto* scales = reinterpret_cast<const float*>(w.block_scales) + w.scale_index(group, row / w.block_rows);
   for (int64_t done = 0, block = first / w.block_columns; done < depth; ++block) {
     const int64_t end = std::min<int64_t>((block + 1) * w.block_columns - first, depth);
     read_scaled<Format::kE4m3>(source + done, end - done, scales[block], result + done / kLanes);
